@@ -48,7 +48,6 @@ struct LaunchConfig {
   X(module_function, cuModuleGetFunction, Function*, Module, const char*)                      \
   X(module_global, cuModuleGetGlobal_v2, uint64_t*, size_t*, Module, const char*)              \
   X(copy_to_host, cuMemcpyDtoH_v2, void*, uint64_t, size_t)                                    \
-  X(fill_words, cuMemsetD32Async, void*, unsigned, size_t, Stream)                             \
   X(set_function_attribute, cuFuncSetAttribute, Function, int, int)                            \
   X(resident_blocks, cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, Function, int, size_t) \
   X(resident_clusters, cuOccupancyMaxActiveClusters, int*, Function, const LaunchConfig*)      \

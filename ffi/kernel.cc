@@ -145,10 +145,6 @@ ffi::Error Launcher::open(const KernelImage& image, Operation operation) {
   return ffi::Error::Success();
 }
 
-ffi::Error Launcher::clear(int* counter) const {
-  return check(driver().fill_words(counter, 0, 1, stream_), "clear a counter");
-}
-
 ffi::Error Launcher::launch(cuda::Function function, void* params, int64_t blocks,
                             int blocks_y) const {
   JG_REQUIRE(blocks > 0 && blocks <= INT32_MAX, "cannot launch ", blocks, " thread blocks");

@@ -36,7 +36,6 @@ class Launcher {
   const Kernel& kernel() const { return *kernel_; }
   const Signature& signature() const { return kernel_->signature; }
 
-  ffi::Error clear(int* counter) const;
   ffi::Error launch(cuda::Function function, void* params, int64_t blocks, int blocks_y = 1) const;
 
  private:

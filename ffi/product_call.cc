@@ -1,6 +1,7 @@
 #include "product_call.h"
 
 #include <algorithm>
+#include <random>
 
 #include "tensor_map.h"
 
@@ -9,6 +10,15 @@ namespace {
 
 MatrixView view_of(const Buffer& buffer, Type type) {
   return {buffer.data(), type, buffer.rows(), buffer.columns(), buffer.columns() * size_of(type)};
+}
+
+// Random, so that no data that once lay in a counter's scratch can pass for it. Never zero.
+uint64_t counter_seal() {
+  static const uint64_t seal = [] {
+    std::random_device entropy;
+    return std::uniform_int_distribution<uint64_t>(1, UINT64_MAX)(entropy);
+  }();
+  return seal;
 }
 
 }  // namespace
@@ -169,9 +179,10 @@ ffi::Error ProductCall::set_scratch(int64_t tiles) {
 ffi::Error ProductCall::set_tile_counter() {
   Buffer counter;
   JG_RETURN_IF_ERROR(results_.take("the tile counter", counter));
-  JG_RETURN_IF_ERROR(counter.check_indices());
-  p_.tile_counter = counter.data<int>();
-  return launcher_.clear(p_.tile_counter);
+  JG_RETURN_IF_ERROR(counter.check(Type::kS32, 1));
+  p_.counts = counter.data<TileCounts>();
+  p_.seal = counter_seal();
+  return counter.check_size(1, sizeof(TileCounts) / sizeof(int));
 }
 
 ffi::Error ProductCall::launch(int64_t workers) {

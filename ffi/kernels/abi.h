@@ -167,6 +167,12 @@ struct Output {
   int pitch;
 };
 
+// See schedule/counter.cuh.
+struct TileCounts {
+  unsigned long long seal;
+  int claims, leavers;
+};
+
 struct Params {
   TensorMap x_map, x_tail_map, w_map, staged_maps[kMaxStagedValues];
   Matrices x, w;
@@ -174,7 +180,8 @@ struct Params {
   Groups groups;
   BlockScales scales;
   float* scratch;
-  int* tile_counter;
+  TileCounts* counts;
+  unsigned long long seal;
   Output outputs[kMaxOutputs];
   Batch batch, summed;
   Input inputs[kMaxInputs];

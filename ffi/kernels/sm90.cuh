@@ -122,8 +122,12 @@ class Sm90Kernel {
       // The first work is found while the barriers are made.
       if (first) wait_for_barriers();
       shared.queue.push(item, list.work(), exists);
+      if constexpr (C::kClaimsTiles) {
+        if (first) shared.claims.open(p);
+        if (!exists) shared.claims.close(p);
+        if (exists && list.work().ends_tile) list.take(shared.claims.next(p, claimed++));
+      }
       if (!exists) return;
-      if (C::kClaimsTiles && list.work().ends_tile) list.take(shared.claims.next(p, claimed++));
     }
   }
 

@@ -294,7 +294,7 @@ def _product(
         floats = plan.split_k * plan.tile[0] * plan.tile[1]
         results.append(jax.ShapeDtypeStruct((workers, floats), jnp.float32))
     if plan.claims_tiles:
-        results.append(jax.ShapeDtypeStruct((1,), jnp.int32))
+        results.append(jax.ShapeDtypeStruct((4,), jnp.int32))  # abi.h's TileCounts
     if problem.scale_block:
         attributes = {**attributes, "block_n": np.int32(problem.scale_block[0])}
 

@@ -78,7 +78,7 @@ def candidates(problem: Problem, target: Target, config: Config) -> list[Plan]:
 
 
 def _claims_tiles(plan: Plan, problem: Problem, target: Target) -> bool:
-    """Claims need a counter cleared first, which pays only for several rounds of unequal tiles."""
+    """Claims pay only for several rounds of unequal tiles."""
     rounds = most_tiles(plan, problem) * plan.cluster_size / target.multiprocessors
     is_ragged = problem.operation != "batched" and plan.tile[0] >= 128
     return plan.backend == "sm90" and plan.split_k == 1 and is_ragged and rounds > 3

@@ -1,4 +1,4 @@
-// Matrix loads and stores, other blocks' shared memory, and prefetches.
+// Matrix loads and stores, other blocks' shared memory, wide atomics and prefetches.
 #pragma once
 
 #include "common.cuh"
@@ -54,6 +54,20 @@ JG_DEVICE void store_async(uint32_t to, float4 v, uint32_t barrier) {
       " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
       "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
       : "memory");
+}
+
+// On 16 aligned bytes of global memory. Returns what was there.
+JG_DEVICE ulonglong2 compare_and_swap(void* address, ulonglong2 expected, ulonglong2 wanted) {
+  ulonglong2 found;
+  asm volatile(
+      "{.reg .b128 expected, wanted, found;"
+      "mov.b128 expected, {%3, %4}; mov.b128 wanted, {%5, %6};"
+      "atom.relaxed.gpu.global.cas.b128 found, [%2], expected, wanted;"
+      "mov.b128 {%0, %1}, found;}"
+      : "=l"(found.x), "=l"(found.y)
+      : "l"(address), "l"(expected.x), "l"(expected.y), "l"(wanted.x), "l"(wanted.y)
+      : "memory");
+  return found;
 }
 
 // One instruction. Written in C++, it is regrouped into three.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pipeline.cuh"
+#include "schedule/counter.cuh"
 
 namespace jax_gemm {
 
@@ -12,6 +13,14 @@ class TileClaims {
   JG_DEVICE void init() {
     wanted_.init(C::kClusterSize);
     granted_.init(1);
+  }
+
+  // The warp that calls `next` calls these before its first call and after its last.
+  static JG_DEVICE void open(const Params& p) {
+    if (leads()) TileCounter::open(p);
+  }
+  static JG_DEVICE void close(const Params& p) {
+    if (leads()) TileCounter::close(p, clusters());
   }
 
   // Each block calls this once for each tile, from one thread, when it has nearly loaded it. The
@@ -29,8 +38,7 @@ class TileClaims {
     if (blockIdx.x % C::kClusterSize == 0) {
       wanted_.wait(claimed % 2);
       // The first round needed no claims.
-      const int tile = uniform(lane_index() == 0 ? atomicAdd(p.tile_counter, 1) : 0) +
-                       gridDim.x / C::kClusterSize;
+      const int tile = uniform(leads() ? TileCounter::count(p) : 0) + clusters();
       if (lane_index() > 0 && lane_index() < C::kClusterSize) {
         ptx::store_async(ptx::in_block(shared_address(&tile_), lane_index()), tile,
                          ptx::in_block(granted_.address(), lane_index()));
@@ -43,6 +51,9 @@ class TileClaims {
   }
 
  private:
+  static JG_DEVICE bool leads() { return blockIdx.x % C::kClusterSize == 0 && lane_index() == 0; }
+  static JG_DEVICE int clusters() { return gridDim.x / C::kClusterSize; }
+
   Barrier wanted_, granted_;
   int tile_;
 };
