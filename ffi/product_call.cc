@@ -8,8 +8,11 @@
 namespace jax_gemm {
 namespace {
 
-MatrixView view_of(const Buffer& buffer, Type type) {
-  return {buffer.data(), type, buffer.rows(), buffer.columns(), buffer.columns() * size_of(type)};
+// One of `parts` equal runs of the buffer's columns.
+MatrixView view_of(const Buffer& buffer, Type type, int part = 0, int parts = 1) {
+  const int64_t columns = buffer.columns() / parts;
+  return {buffer.data() + part * columns * size_of(type), type, buffer.rows(), columns,
+          buffer.columns() * size_of(type)};
 }
 
 // Random, so that no data that once lay in a counter's scratch can pass for it. Never zero.
@@ -132,7 +135,16 @@ ffi::Error ProductCall::set_input(const InputPort& port, int repeat, Input& inpu
                        : port.rows == RowMap::kSame  ? result_rows_
                        : port.rows == RowMap::kGroup ? p_.groups.count
                                                      : buffer.rows();
-  return buffer.check_size(rows, port.parts * (port.by_column ? input.pitch : 1));
+  JG_RETURN_IF_ERROR(buffer.check_size(rows, port.parts * (port.by_column ? input.pitch : 1)));
+
+  for (int part = 0; part < port.parts && port.tile_input >= 0; ++part) {
+    JG_RETURN_IF_ERROR(buffer.check(port.type, 2));
+    JG_REQUIRE(input.pitch % 8 == 0, buffer, " must have rows of a multiple of 16 bytes");
+    JG_RETURN_IF_ERROR(encode_tensor_map(p_.input_maps[port.tile_input + part],
+                                         view_of(buffer, port.type, part, port.parts),
+                                         kStagingSide));
+  }
+  return ffi::Error::Success();
 }
 
 ffi::Error ProductCall::set_output(const OutputPort& port, Output& output) {
@@ -143,12 +155,11 @@ ffi::Error ProductCall::set_output(const OutputPort& port, Output& output) {
   output = {buffer.data(), int(by_block ? blocks_in(p_.n, port.block) : blocks_in(p_.n, 8) * 8)};
   JG_RETURN_IF_ERROR(buffer.check_size(result_rows_, port.parts * output.pitch));
 
-  const int64_t part_bytes = int64_t{output.pitch} * size_of(port.type);
   for (int part = 0; part < port.parts; ++part) {
     if (s_.staged_rows == 0 || !can_stage(port, part)) continue;
-    const MatrixView view = {buffer.data() + part * part_bytes, port.type, result_rows_,
-                             output.pitch, port.parts * part_bytes};
-    JG_RETURN_IF_ERROR(encode_tensor_map(p_.staged_maps[port.value + part], view, s_.staged_rows));
+    JG_RETURN_IF_ERROR(encode_tensor_map(p_.staged_maps[port.value + part],
+                                         view_of(buffer, port.type, part, port.parts),
+                                         s_.staged_rows));
   }
   return ffi::Error::Success();
 }

@@ -7,12 +7,14 @@ constexpr int kMaxBatchAxes = 8;
 constexpr int kMaxInputs = 16;
 constexpr int kMaxOutputs = 5;
 constexpr int kMaxStagedValues = 4;
+constexpr int kMaxTileInputs = 2;
 constexpr int kMaxConstants = 64;
 
 // Tiles lie in shared memory as rows of this many bytes, the span of the hardware's swizzle.
 constexpr int kSwizzleBytes = 128;
 // Results leave through shared memory in squares of this many 16-bit elements a side.
 constexpr int kStagingSide = 64;
+constexpr int kSquareBytes = kStagingSide * kSwizzleBytes;
 // The extent of a tensor map's row axis: see tensor_map.cc.
 constexpr int kTmaRowSpan = 1 << 30;
 
@@ -55,7 +57,8 @@ struct InputPort {
   Type type;
   RowMap rows;
   bool by_column;
-  int parts;  // 2 if the columns are two halves, read together
+  int parts;       // 2 if the columns are two halves, read together
+  int tile_input;  // the first of the tile inputs that TMA loads it as, or -1
 };
 
 enum class Store {
@@ -174,7 +177,7 @@ struct TileCounts {
 };
 
 struct Params {
-  TensorMap x_map, x_tail_map, w_map, staged_maps[kMaxStagedValues];
+  TensorMap x_map, x_tail_map, w_map, staged_maps[kMaxStagedValues], input_maps[kMaxTileInputs];
   Matrices x, w;
   int m, n, k;  // n counts the result's columns: half of w's if gated
   Groups groups;

@@ -10,6 +10,7 @@ namespace jax_gemm {
 
 template <class Plan>
 struct Config : Plan {
+  using Choices = Plan;
   using Fusion = typename Plan::Fusion;
   static constexpr int kParts = Fusion::kParts;
   // kTileN counts rows of w. If gated, they are half gate and half up.
@@ -54,16 +55,19 @@ struct Config : Plan {
   // A unit holds kBlocksA x kBlocksB accumulator blocks of kUnitRows x 8; a thread, 4 of each.
   static constexpr int kBlocksA = A::kExtent / (Plan::kUnitsA * Plan::kUnitRows);
   static constexpr int kBlocksB = B::kExtent / (Plan::kUnitsB * 8);
-  static constexpr int kPartBlocksA = kBlocksA / A::kParts;
+  // A unit holds gate and up of the same columns, or else gets them by a trade: epilogue/trade.cuh.
+  static constexpr bool kTrades = kBlocksA < A::kParts;
+  static constexpr int kPartBlocksA = kTrades ? 1 : kBlocksA / A::kParts;
   static constexpr int kPartBlocksB = kBlocksB / B::kParts;
   static constexpr int kUnitWarps = Plan::kUnitRows / 16;
   static constexpr int kTileWarps = Plan::kUnitsA * Plan::kUnitsB * kUnitWarps;
   static JG_DEVICE int warp_in_unit() { return threadIdx.x / kWarpSize % kUnitWarps; }
   using Accumulators = float[kBlocksA][kBlocksB * 4];
 
-  static_assert(kPartBlocksA * A::kParts * Plan::kUnitsA * Plan::kUnitRows == A::kExtent &&
+  static_assert(kBlocksA * Plan::kUnitsA * Plan::kUnitRows == A::kExtent &&
+                    (kTrades || kBlocksA % A::kParts == 0) &&
                     kPartBlocksB * B::kParts * Plan::kUnitsB * 8 == B::kExtent,
-                "the units must cover the tile, each holding gate and up of the same columns");
+                "the units must cover the tile, and share each part equally");
   static_assert(kMulticastSize == 1 || Plan::kSplitK == 1, "a cluster has one job");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
   static_assert(!kScaled || (Plan::kXKMajor && Plan::kWKMajor), "FP8 cannot be transposed");

@@ -18,7 +18,7 @@ template <class Base>
 class Sm100Kernel {
   using C = Sm100Config<Base>;
   static constexpr int kSchedulingWarp = 0, kTmaWarp = 1, kMultiplyingWarp = 2, kFeedingWarps = 4;
-  static constexpr int kUnitStagingBytes = C::kStagingBuffers * kStagingBytes;
+  static constexpr int kUnitStagingBytes = C::kStagingBuffers * kSquareBytes;
 
   // Three warpgroups start with 168 registers a thread; the readers take what the first spares.
   static constexpr int kFeederRegisters = 40;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "epilogue/epilogue.cuh"
+#include "epilogue/trade.cuh"
 #include "loader/copy.cuh"
 #include "ptx/control.cuh"
 #include "schedule/claims.cuh"
@@ -26,7 +27,7 @@ class Sm90Kernel {
   static constexpr int kConsumers = C::kPingPong ? 2 : C::kUnitsA;
   static constexpr int kConsumerWarps = kConsumers * C::kUnitWarps;
   static constexpr int kThreads = (kFeedingWarps + kConsumerWarps) * kWarpSize;
-  static constexpr int kConsumerStagingBytes = C::kStagingBuffers * kStagingBytes;
+  static constexpr int kConsumerStagingBytes = C::kStagingBuffers * kSquareBytes;
 
   // All threads start with an equal share of the registers; the consumers take what feeders spare.
   static constexpr bool kMovesRegisters = kConsumers == 2 && C::kBlocksPerSm == 1;
@@ -36,12 +37,15 @@ class Sm90Kernel {
 
   static_assert(C::kUnitRows == 64 && C::kUnitsB == 1 && kConsumers <= 2 && !C::kSumsInScratch);
   static_assert(!C::kPingPong || (C::kUnitsA == 1 && C::kSplitK == 1));
+  static_assert(C::kTileInputs == 0 || (!C::kPingPong && C::kSplitK == 1 && !C::kTrades));
   static_assert(!C::kClaimsTiles || C::kSplitK == 1);
   static_assert(C::kSplitK == 1 || C::kStagingBuffers == 0, "a split's warps finish one by one");
 
   // A claim takes about as long as this many stages.
   static constexpr int kClaimSteps = 3;
 
+  // The configuration as the epilogue sees it.
+  using Finishing = AfterTrade<C>;
   using Stages = Ring<C::kStages>;
   using WorkQueue = Queue<Work, 4>;
 
@@ -131,6 +135,10 @@ class Sm90Kernel {
     }
   }
 
+  static JG_DEVICE int input_stages(const Work& work) {
+    return work.ends_tile ? TileInputs<C>::kStages : 0;
+  }
+
   static JG_DEVICE void load(const Params& p, Shared& shared) {
     typename Stages::Cursor at;
     shared.queue.for_each([&](const Work& work) {
@@ -146,6 +154,14 @@ class Sm90Kernel {
         shared.stages.wait_until_empty(at);
         if (ptx::elect_one()) {
           loader.load(p, k, shared.stage(at.slot), shared.stages.full[at.slot].address());
+        }
+      }
+#pragma unroll 1
+      for (int i = 0; i < input_stages(work); ++i, at.advance()) {
+        shared.stages.wait_until_empty(at);
+        if (ptx::elect_one()) {
+          TileInputs<C>::load(p, work, i, shared.stage(at.slot),
+                              shared.stages.full[at.slot].address());
         }
       }
     });
@@ -171,6 +187,10 @@ class Sm90Kernel {
         rows = next_rows;
       }
       scales.pass(work.k.size());
+      for (int i = 0; i < input_stages(work); ++i, at.advance()) {
+        shared.stages.wait_until_empty(at);
+        ptx::cp_async_arrive(shared.stages.full[at.slot].address());
+      }
     });
     // The copies arrive on this block's barriers, so they must not outlive their threads.
     ptx::cp_async_commit();
@@ -181,7 +201,7 @@ class Sm90Kernel {
     const int consumer = warp / C::kUnitWarps % kConsumers;
     const Unit<C> unit = {C::kPingPong ? 0 : consumer, 0};
     WarpgroupMultiplier<C> multiplier(shared.stages, shared.stage(0), shared.scales, unit);
-    Staging<C> staging(shared.staging(consumer), 1 + consumer);
+    Staging<Finishing> staging(shared.staging(consumer), 1 + consumer);
 
     typename WorkQueue::Cursor item;
     // Calls visit(rows, depth, ends_tile) for a tile's works, and leaves the last in the queue.
@@ -211,8 +231,13 @@ class Sm90Kernel {
         });
       });
       if constexpr (C::kSumsInCluster) ptx::cluster_wait();
-      if (shared.cluster_sum.sum(acc, warp)) {
-        Epilogue<C>::run(p, shared.queue.front(item), unit, acc, &staging);
+      if constexpr (C::kTrades) {
+        typename Finishing::Accumulators traded;
+        trade_halves<C>(acc, traded, consumer, staging.vacate(), shared.staging(1 - consumer));
+        Epilogue<Finishing>::run(p, shared.queue.front(item), {0, consumer}, traded, &staging);
+      } else if (shared.cluster_sum.sum(acc, warp)) {
+        Epilogue<C>::run(p, shared.queue.front(item), unit, acc, &staging,
+                         [&](auto read) { multiplier.with_next_stage(read); });
       }
     }
     staging.drain();

@@ -38,6 +38,15 @@ class WarpgroupMultiplier {
     scale_cursor_.pass(depth);
   }
 
+  // Calls read(address) on the next stage, which holds something other than operands.
+  template <class Read>
+  JG_DEVICE void with_next_stage(Read read) {
+    ring_.wait_until_full(at_);
+    read(stages_ + at_.slot * C::kStageBytes);
+    release(at_.slot);
+    at_.advance();
+  }
+
   // Steps over the stages of the other warpgroup's work.
   JG_DEVICE void skip(int depth) {
     at_.skip(ceil_div(depth, C::kTileK));

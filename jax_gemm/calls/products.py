@@ -324,6 +324,7 @@ def _with_fusion(problem: Problem, fusion: Fusion, ports: Sequence[source.InputP
         row_block=fusion.row_block,
         epilogue_cost=epilogue.cost(fusion.program) if fusion.program else 0,
         epilogue_arrays=sum(r.parts for r in matrices) + sum(port.parts for port in by_column),
+        tile_arrays=sum(port.parts for port in ports if port.fills_tiles),
         result_bytes=sum(a.parts * a.dtype.itemsize for a in moved),
         has_16_bit_result=any(result.dtype.itemsize == 2 for result in matrices),
     )

@@ -43,6 +43,7 @@ class Plan:
         sums_in_scratch: a second kernel sums the split, rather than the cluster.
         claims_tiles: a free cluster takes the next tile, rather than each taking them in turn.
         streams_w: w is read once, so L2 need not keep it.
+        tile_inputs: how many of the epilogue's arrays follow the operands through the stages.
     """
 
     backend: Literal["mma", "sm90", "sm100"]
@@ -59,6 +60,7 @@ class Plan:
     sums_in_scratch: bool = False
     claims_tiles: bool = False
     streams_w: bool = False
+    tile_inputs: int = 0
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -112,6 +114,12 @@ def copying_warps(plan: Plan, problem: Problem) -> int:
     widest_wgmma = plan.sides[1] // (2 if problem.scale_block and plan.sides[1] > 192 else 1)
     has_room = plan.consumers == 2 and widest_wgmma <= 128 and plan.accumulators <= 128
     return 4 if has_room and problem.x_k_major and plan.tile[0] > 64 else 2
+
+
+def trades_halves(plan: Plan, problem: Problem) -> bool:
+    """Whether one warpgroup multiplies the gate and the other the up half."""
+    is_split = plan.backend == "sm90" and plan.units == (2, 1) and plan.sides == (128, 256)
+    return problem.gated and plan.swap_ab and is_split
 
 
 def scale_steps(plan: Plan, problem: Problem) -> int:
@@ -190,6 +198,8 @@ def _feature_flaws(plan: Plan, problem: Problem, target: Target) -> Iterator[str
         yield f"stages must be from 2 to {MAX_STAGES}"
     if problem.gathered and plan.cluster[problem.gathered == "x"] > 1:
         yield "gathered rows cannot be multicast"
+    if trades_halves(plan, problem) and not can_stage(plan, problem):
+        yield "this gated tile needs staging buffers, so a 16-bit result and no split_k"
     if problem.row_block and plan.swap_ab:
         yield "this epilogue reduces along rows, which swap_ab spreads over warps"
 
@@ -205,7 +215,9 @@ def _tile_flaws(plan: Plan, problem: Problem) -> Iterator[str]:
         n_step = math.lcm(n_step, 64)
     if problem.row_block:
         n_step = math.lcm(n_step, problem.row_block * plan.units[1])
-    steps = (m_step, n_step * problem.parts, problem.swizzle_elements)
+    if not trades_halves(plan, problem):
+        n_step *= problem.parts
+    steps = (m_step, n_step, problem.swizzle_elements)
     if any(size % step for size, step in zip(plan.tile, steps, strict=True)):
         swapped = "with" if plan.swap_ab else "without"
         yield f"on {plan.backend!r} {swapped} swap_ab, this tile must be a multiple of {steps}"

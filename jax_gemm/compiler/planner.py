@@ -20,6 +20,7 @@ from jax_gemm.compiler.plan import (
     most_tiles,
     spare_bytes,
     stage_bytes,
+    trades_halves,
 )
 from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
@@ -35,6 +36,7 @@ _SIDES = {
 }
 _SPLITS = (1, 2, 3, 4, 8)
 _MOST_STAGING_BUFFERS = 4
+_MOST_TILE_INPUTS = 2
 _MOST_GATHERED_ROWS = 128  # The copying warps keep their indices in registers.
 
 
@@ -62,6 +64,7 @@ def candidates(problem: Problem, target: Target, config: Config) -> list[Plan]:
                 plan,
                 claims_tiles=_claims_tiles(plan, problem, target),
                 streams_w=_streams_w(plan, problem),
+                tile_inputs=_tile_inputs(plan, problem),
             )
             if spare_bytes(plan, problem, target) >= 0:
                 plans.append(plan)
@@ -88,6 +91,18 @@ def _streams_w(plan: Plan, problem: Problem) -> bool:
     """True where one short tile usually holds all the rows that meet a matrix of w."""
     rows = problem.m / max(problem.groups, 1)
     return plan.backend == "sm90" and problem.x_k_major and rows <= plan.tile[0] <= 64
+
+
+def _tile_inputs(plan: Plan, problem: Problem) -> int:
+    """All of the epilogue's arrays that could come through the stages, or none."""
+    m, n, k = plan.tile
+    # In ping-pong they would hold up the other warpgroup's stages.
+    is_apart = plan.ping_pong or plan.split_k > 1 or trades_halves(plan, problem)
+    fits_boxes = m >= 64 and problem.columns % 8 == 0 and problem.row_block <= 64
+    if plan.backend != "sm90" or is_apart or not fits_boxes:
+        return 0
+    room = (m + n) * k * problem.dtype.itemsize // (plan.units[0] * STAGING_BUFFER_BYTES)
+    return problem.tile_arrays if problem.tile_arrays <= min(room, _MOST_TILE_INPUTS) else 0
 
 
 def _describe(config: Config) -> str:
@@ -203,7 +218,7 @@ def _layouts(
         for blocks_per_sm in (1, 2, 4):
             yield {"units": units, "blocks_per_sm": blocks_per_sm}
         return
-    if a % 128 == 0:
+    if a % 128 == 0 or sides == (128, 256):
         yield {"units": (2, 1)}
     else:
         yield {"units": (1, 1)}

@@ -23,6 +23,7 @@ class Problem:
         row_block: the epilogue reduces over this many columns of a row.
         epilogue_cost: instructions for each element of the result.
         epilogue_arrays: the arrays and halves that vary by column, read or written.
+        tile_arrays: those of them that are read, in 16 bits, and differ in every row.
         result_bytes: bytes read or written for each element of the result.
         has_16_bit_result: some result could leave by TMA.
     """
@@ -44,6 +45,7 @@ class Problem:
     row_block: int = 0
     epilogue_cost: int = 0
     epilogue_arrays: int = 1
+    tile_arrays: int = 0
     result_bytes: int = 2
     has_16_bit_result: bool = True
 

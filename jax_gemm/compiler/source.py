@@ -54,6 +54,10 @@ class InputPort:
     by_column: bool
     parts: int
 
+    @property
+    def fills_tiles(self) -> bool:
+        return self.rows == "kSame" and self.by_column and self.dtype.itemsize == 2
+
 
 def product(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[InputPort]) -> Source:
     operation, schedule = _OPERATIONS[problem.operation]
@@ -77,6 +81,7 @@ def product(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[Input
         "kClaimsTiles": plan.claims_tiles,
         "kCopyingWarps": copying_warps(plan, problem),
         "kStreamsW": plan.streams_w,
+        "kTileInputs": plan.tile_inputs,
         "kStagingBuffers": plan.staging_buffers,
         "kUsesTma": plan.backend != "mma",
         "kPdl": plan.pdl,
@@ -94,7 +99,7 @@ def product(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[Input
 {'#include "epilogue/math.cuh"' if fusion.program else ""}
 
 namespace jax_gemm {{
-{_fusion(fusion, inputs)}
+{_fusion(fusion, inputs, has_tile_inputs=plan.tile_inputs > 0)}
 struct Plan {{
   using Fusion = FusedFunction;
   using Planes = jax_gemm::Planes<{", ".join(str(int(split)) for split in problem.plane_splits)}>;
@@ -145,7 +150,7 @@ def _entry_points(params: str, blocks_per_sm: int, *, finishes: bool) -> str:
     return "\n".join(lines)
 
 
-def _fusion(fusion: Fusion, inputs: Sequence[InputPort]) -> str:
+def _fusion(fusion: Fusion, inputs: Sequence[InputPort], *, has_tile_inputs: bool) -> str:
     values = sum(result.parts for result in fusion.results)
     apply, call = "", "values[0][i] = gate;"
     if fusion.program:
@@ -155,17 +160,14 @@ def _fusion(fusion: Fusion, inputs: Sequence[InputPort]) -> str:
             "inputs.constants()",
             *("gate", "up")[: fusion.parts],
             *(
-                f"inputs.template get<{index}, {part}>()"
+                f"inputs.template get<{index}, {part}>(i)"
                 for index, port in enumerate(inputs)
                 for part in range(port.parts)
             ),
             *(f"values[{value}][i]" for value in range(values)),
         ]
         call = f"apply({', '.join(arguments)});"
-    input_ports = [
-        f"{{{_type(port.dtype)}, RowMap::{port.rows}, {_literal(port.by_column)}, {port.parts}}}"
-        for port in inputs
-    ]
+    input_ports = list(_input_ports(inputs, has_tile_inputs))
     output_ports = list(_output_ports(fusion))
     return f"""\
 struct FusedFunction {{
@@ -182,6 +184,15 @@ struct FusedFunction {{
     {call}
   }}
 }};"""
+
+
+def _input_ports(inputs: Sequence[InputPort], has_tile_inputs: bool) -> Iterator[str]:
+    taken = 0
+    for port in inputs:
+        is_tile = has_tile_inputs and port.fills_tiles
+        fields = map(_literal, (port.by_column, port.parts, taken if is_tile else -1))
+        yield f"{{{_type(port.dtype)}, RowMap::{port.rows}, {', '.join(fields)}}}"
+        taken += is_tile * port.parts
 
 
 def _output_ports(fusion: Fusion) -> Iterator[str]:

@@ -187,26 +187,48 @@ def gated(*, layout="nk", block=None, width=328):
     return Job(function, (x, _stored(w, layout), OFFSETS, IDS, bias, scale, residual, shift), check)
 
 
-def row_sums():
+def row_sums(*, gathered=False):
     x, w = _operands((ROWS, 208), (EXPERTS, 328, 208), None)
     other = normal((ROWS, 2 * 328))
+    rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32) if gathered else None
     fusion = Fusion(
         (Result(BF16, "halves"), Result(BF16), Result(F32, "row_sum")),
         Program.of(lambda y, a, b: (y * a, y * b, y + a, y * y), [F32, BF16, BF16]),
         (Operand(halves=True),),
     )
 
-    def function(config, x, w, offsets, ids, other):
-        groups = products.Groups(offsets, False, ids)
-        return products.grouped(x, w, groups, fusion=fusion, operands=[other], config=config)
+    def function(config, x, w, offsets, ids, other, rows):
+        groups, options = products.Groups(offsets, False, ids), {"fusion": fusion, "config": config}
+        return products.grouped(x, w, groups, x_rows=rows, operands=[other], **options)
 
     def check(results):
-        y = reference.grouped_gemm(x, w, OFFSETS, IDS)
+        y = reference.grouped_gemm(x[rows] if gathered else x, w, OFFSETS, IDS)
         expected = np.tile(y, 2) * f64(other), y + f64(other[:, :328]), (y * y).sum(1)
         for actual, wanted in zip(results, expected, strict=True):
             reference.assert_close(actual, wanted)
 
-    return Job(function, (x, w, OFFSETS, IDS, other), check)
+    return Job(function, (x, w, OFFSETS, IDS, other, rows), check)
+
+
+def residual(m=1100, n=1112, k=208):
+    """Two arrays as large as the result, in a batch that a sum over another axis feeds."""
+    x, w = _operands((2, 3, m, k), (2, 3, n, k), None)
+    first, second = normal((1, 3, m, n)), normal((1, 3, m, n), np.float16)
+    fusion = Fusion(
+        (Result(BF16),),
+        Program.of(lambda y, a, b: (y + a) * b, [F32, BF16, np.dtype(np.float16)]),
+        (Operand(), Operand()),
+    )
+
+    def function(config, x, w, *operands):
+        options = {"summed_axes": (0,), "fusion": fusion, "config": config}
+        return products.batched(x, w, operands=operands, **options)
+
+    def check(results):
+        y = reference.gemm(x, w).sum(0, keepdims=True)
+        reference.assert_close(results[0], (y + f64(first)) * f64(second))
+
+    return Job(function, (x, w, first, second), check)
 
 
 def quantizing(block):
@@ -312,6 +334,10 @@ FAMILIES = {
     "sm90-wgrad-gather-b": _sm90(_TALL, wgrad, gathered="b", cluster=(1, 2)),
     "sm90-gated": _sm90(_WIDE, gated, cluster=(2, 1)),
     "sm90-gated-swapped": _sm90((128, 256, 64), gated, swap_ab=True, layout="kn", width=324),
+    "sm90-gated-traded": _sm90(_TALL, gated, swap_ab=True, cluster=(1, 2)),
+    "sm90-residual": _sm90((128, 208, 64), residual, cluster=(2, 1)),
+    "sm90-residual-swapped": _sm90((192, 128, 64), residual, swap_ab=True, stages=2),
+    "sm90-row-sums-gather": _sm90((128, 192, 64), row_sums, gathered=True, cluster=(2, 1)),
     "sm90-row-sums": _sm90(_SQUARE, row_sums, ping_pong=True, cluster=(1, 2)),
     "sm90-fp8": _sm90((128, 256, 128), dense, batch=(7,), cluster=(2, 1), **_FP8),
     "sm90-fp8-64": _sm90((128, 192, 128), dense, block=(64, 64), out=F32),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue/chunk.cuh"
+#include "ptx/memory.cuh"
 #include "scaling/quantize.cuh"
 
 namespace jax_gemm {
@@ -36,7 +37,7 @@ JG_DEVICE float reduce_row(const Chunk<C>& chunk, const float* values, int first
 #pragma unroll
   for (int j = 0; j < kBlocks * 2; ++j) {
     const int i = j / 2 * 4 + first + j % 2;
-    total = combine(total, chunk.has_column(i) ? values[i] : 0.0f);
+    if (chunk.has_column(i)) total = combine(total, values[i]);
   }
   return reduce_lanes<4>(total, combine);
 }
@@ -44,9 +45,9 @@ JG_DEVICE float reduce_row(const Chunk<C>& chunk, const float* values, int first
 // Stores one float for the chunk's share of the row that holds element `first`.
 template <class C, int kBlocks>
 JG_DEVICE void store_for_row(const Output& output, const Chunk<C>& chunk, int first, float value) {
-  if (!chunk.has_row(first) || Unit<C>::lane_b() != 0) return;
   const int64_t index = int64_t{chunk.row_of(first)} * output.pitch + chunk.column / (kBlocks * 8);
-  static_cast<float*>(output.data)[index] = value;
+  ptx::store_if(chunk.has_row(first) && Unit<C>::lane_b() == 0,
+                static_cast<float*>(output.data) + index, value);
 }
 
 template <class C, int kBlocks>

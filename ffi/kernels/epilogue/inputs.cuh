@@ -2,8 +2,8 @@
 #pragma once
 
 #include "element.cuh"
+#include "epilogue/tile_inputs.cuh"
 #include "ptx/memory.cuh"
-#include "schedule/work.cuh"
 
 namespace jax_gemm {
 
@@ -20,33 +20,57 @@ JG_DEVICE const char* input_row(const Params& p, uint32_t row, int group, int pa
          (int64_t{row} * kPort.parts + part) * pitch * size_of(kPort.type);
 }
 
-// What the fused function sees of one element. The coordinates are inside the result, so no load
-// needs a mask, and the compiler merges the loads that elements have in common.
+// What the fused function sees of a chunk. An element outside the result reads the nearest inside
+// it, so no load needs a mask, and the compiler merges the loads that elements have in common.
 template <class C>
-struct ElementInputs {
+class ChunkInputs {
+  using Fusion = typename C::Fusion;
   // A thread's neighbouring elements are neighbouring columns, unless swapped.
   static constexpr int kVector = C::kSwap ? 1 : 2;
 
-  const Params& p;
-  int row, group;
-  int vector_column, in_vector;
+ public:
+  JG_DEVICE ChunkInputs(const Params& p, const Chunk<C>& chunk, int group)
+      : p_(p), chunk_(chunk), group_(group) {}
 
-  JG_DEVICE const float* constants() const { return p.constants; }
+  // with_next_stage(read) calls read(address) on the ring's next stage.
+  template <int kBlocks, class StageSource>
+  JG_DEVICE void read_tiles(Unit<C> unit, StageSource with_next_stage) {
+    with_next_stage([&](uint32_t stage) { tiles_.template read<kBlocks>(stage, unit); });
+  }
+
+  JG_DEVICE const float* constants() const { return p_.constants; }
 
   template <int kIndex, int kPart>
-  JG_DEVICE auto get() const {
-    constexpr InputPort kPort = C::Fusion::kPorts.inputs[kIndex];
-    constexpr int kBytes = size_of(kPort.type);
-    const char* start = input_row<C, kIndex>(p, row, group, kPart);
-    uint32_t bits;
-    if constexpr (kPort.by_column) {
-      bits = load_bits<kVector * kBytes>(start + uint64_t{uint32_t(vector_column)} * kBytes) >>
-             in_vector * 8 * kBytes;
+  JG_DEVICE auto get(int i) const {
+    constexpr InputPort kPort = Fusion::kPorts.inputs[kIndex];
+    if constexpr (kPort.tile_input >= 0) {
+      return decode<kPort.type>(tiles_.bits(kPort.tile_input + kPart, i));
     } else {
-      bits = load_bits<kBytes>(start);
+      const uint32_t bits = load<kIndex>(kPart, i);
+      return decode<kPort.type>(kPort.rows == RowMap::kGroup && group_ < 0 ? 0 : bits);
     }
-    return decode<kPort.type>(kPort.rows == RowMap::kGroup && group < 0 ? 0 : bits);
   }
+
+ private:
+  template <int kIndex>
+  JG_DEVICE uint32_t load(int part, int i) const {
+    constexpr InputPort kPort = Fusion::kPorts.inputs[kIndex];
+    constexpr int kBytes = size_of(kPort.type);
+    const char* row =
+        input_row<C, kIndex>(p_, least(chunk_.row_of(i), chunk_.row_end - 1), group_, part);
+    if constexpr (kPort.by_column) {
+      const int in_vector = i % kVector;
+      const uint32_t column = least(chunk_.column_of(i - in_vector), (p_.n - 1) & -kVector);
+      return load_bits<kVector * kBytes>(row + uint64_t{column} * kBytes) >> in_vector * 8 * kBytes;
+    } else {
+      return load_bits<kBytes>(row);
+    }
+  }
+
+  const Params& p_;
+  const Chunk<C>& chunk_;
+  int group_;
+  TileInputs<C> tiles_;
 };
 
 // Asks for a tile's inputs while it is multiplied. All the tile's threads call this.
@@ -54,6 +78,7 @@ template <class C>
 JG_DEVICE void prefetch_inputs(const Params& p, const Work& work) {
   static_for<C::Fusion::kPorts.input_count>([&]<int kIndex>() {
     constexpr InputPort kPort = C::Fusion::kPorts.inputs[kIndex];
+    if (kPort.tile_input >= 0) return;
     constexpr bool kByRow = kPort.rows == RowMap::kSame || kPort.rows == RowMap::kPeriodic;
     constexpr int kLineColumns = 128 / size_of(kPort.type);
     constexpr int kLines = kPort.by_column ? ceil_div(C::kTileColumns, kLineColumns) : 1;

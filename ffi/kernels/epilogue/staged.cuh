@@ -9,8 +9,6 @@
 
 namespace jax_gemm {
 
-constexpr int kStagingBytes = kStagingSide * kSwizzleBytes;
-
 // One warpgroup's ring of kStagingBuffers buffers.
 template <class C>
 class Staging {
@@ -29,7 +27,6 @@ class Staging {
     const Box box = {chunk.row + first_row_,
                      least(chunk.row_end - chunk.row - first_row_, C::kStagedRows),
                      chunk.column + first_block * 8};
-    if (kByWarp && box.rows <= 0) return;
 
     uint32_t packed[kBlocks * 2];
 #pragma unroll
@@ -38,20 +35,16 @@ class Staging {
           ptx::pack<kType>(values[first_block * 4 + 2 * i], values[first_block * 4 + 2 * i + 1]);
     }
 
-    const uint32_t buffer = buffers_ + next_ * kStagingBytes;
+    const uint32_t buffer = buffers_ + next_ * kSquareBytes;
     next_ = next_ + 1 == C::kStagingBuffers ? 0 : next_ + 1;
-    if (leads()) ptx::tma_store_wait<C::kStagingBuffers - 1>();
+    ptx::tma_store_wait<C::kStagingBuffers - 1>();
     meet();
 
-    // Each lane names a row of one of the 8 x 8 matrices: upper and lower halves of two blocks.
-    const int a = Unit<C>::warp_a() + lane_index() / 8 % 2 * 8, row = lane_index() % 8;
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
-      const int b = (block + lane_index() / 16) * 8;
       const uint32_t* two = packed + block * 2;
-      ptx::store_matrices<C::kSwap>(
-          buffer + (C::kSwap ? swizzled(b + row, a / 8) : swizzled(a + row, b / 8)),
-          {two[0], two[1], two[2], two[3]});
+      ptx::store_matrices<C::kSwap>(buffer + Chunk<C>::in_square(block),
+                                    {two[0], two[1], two[2], two[3]});
     }
     ptx::fence_async_proxy();
     meet();
@@ -60,6 +53,13 @@ class Staging {
       ptx::tma_store(map, tma_coordinates(box), buffer + first_row_ * kSwizzleBytes);
       ptx::tma_store_commit();
     }
+  }
+
+  // Waits until no store reads the buffers, and returns them.
+  JG_DEVICE uint32_t vacate() const {
+    drain();
+    meet();
+    return buffers_;
   }
 
   // Shared memory must outlive the stores that read it.

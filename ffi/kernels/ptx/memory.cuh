@@ -33,6 +33,26 @@ JG_DEVICE void store_matrices(uint32_t row, uint4 r) {
   }
 }
 
+JG_DEVICE float4 load_shared(uint32_t from) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(from));
+  return v;
+}
+
+JG_DEVICE void store_shared(uint32_t to, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z),
+               "f"(v.w));
+}
+
+// Without a branch, past which the compiler would put off the work around it.
+JG_DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(wanted)),
+      "l"(to), "f"(value));
+}
+
 // The same shared-memory address in block `rank` of the cluster.
 JG_DEVICE uint32_t in_block(uint32_t address, int rank) {
   uint32_t mapped;
