@@ -89,6 +89,17 @@ constexpr bool can_stage(OutputPort port, int part) {
          port.value + part < kMaxStagedValues;
 }
 
+// One more than the last value that can.
+constexpr int staged_values(const Ports& ports) {
+  int count = 0;
+  for (int i = 0; i < ports.output_count; ++i) {
+    for (int part = 0; part < ports.outputs[i].parts; ++part) {
+      if (can_stage(ports.outputs[i], part)) count = ports.outputs[i].value + part + 1;
+    }
+  }
+  return count;
+}
+
 struct OperandSignature {
   bool k_major;
   bool gathered;

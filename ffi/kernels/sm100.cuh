@@ -154,7 +154,7 @@ class Sm100Kernel {
   static JG_DEVICE void finish(const Params& p, Shared& shared) {
     const Unit<C> unit = {C::unit_of_warp(), 0};
     BufferReader<C> reader(shared.buffers, unit);
-    Staging<C> staging(shared.staging(unit.a), 1 + unit.a);
+    Staging<C> staging(p, shared.staging(unit.a), 1 + unit.a);
     typename Stages::Cursor scales;
 
     for (typename WorkQueue::Cursor item; shared.queue.wait_for_front(item);

@@ -9,6 +9,7 @@
 #include "epilogue/epilogue.cuh"
 #include "epilogue/trade.cuh"
 #include "loader/copy.cuh"
+#include "loader/prefetch.cuh"
 #include "ptx/control.cuh"
 #include "schedule/claims.cuh"
 #include "schedule/worklist.cuh"
@@ -41,8 +42,8 @@ class Sm90Kernel {
   static_assert(!C::kClaimsTiles || C::kSplitK == 1);
   static_assert(C::kSplitK == 1 || C::kStagingBuffers == 0, "a split's warps finish one by one");
 
-  // A claim takes about as long as this many stages.
-  static constexpr int kClaimSteps = 3;
+  // A claim takes at most as long as this many stages.
+  static constexpr int kClaimSteps = 6;
 
   // The configuration as the epilogue sees it.
   using Finishing = AfterTrade<C>;
@@ -74,6 +75,9 @@ class Sm90Kernel {
     const int warp = warp_index();
     if (warp == kTmaWarp && ptx::elect_one()) TmaLoader<C>::prefetch_maps(p);
     if (warp == kFeedingWarps - 1) init_barriers(shared);
+    if constexpr (C::kOperation == Operation::kBatched) {
+      if (warp >= kFeedingWarps) prefetch_first_stages<C, kConsumerWarps * kWarpSize>(p);
+    }
     if constexpr (C::kPdl) ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
 
     if (warp < kFeedingWarps) {
@@ -201,7 +205,7 @@ class Sm90Kernel {
     const int consumer = warp / C::kUnitWarps % kConsumers;
     const Unit<C> unit = {C::kPingPong ? 0 : consumer, 0};
     WarpgroupMultiplier<C> multiplier(shared.stages, shared.stage(0), shared.scales, unit);
-    Staging<Finishing> staging(shared.staging(consumer), 1 + consumer);
+    Staging<Finishing> staging(p, shared.staging(consumer), 1 + consumer);
 
     typename WorkQueue::Cursor item;
     // Calls visit(rows, depth, ends_tile) for a tile's works, and leaves the last in the queue.
@@ -226,10 +230,13 @@ class Sm90Kernel {
       // Taking turns also keeps a warpgroup from mistaking an earlier lap of the ring for its own.
       if constexpr (C::kPingPong) shared.turns[consumer].wait((tile / 2 + 1 + consumer) % 2);
       for_each_work([&](int rows, int depth, bool ends_tile) {
-        multiplier.multiply(acc, rows, depth, [&] {
-          if (C::kPingPong && ends_tile) shared.turns[1 - consumer].arrive_as_warp();
-        });
+        multiplier.multiply(
+            acc, rows, depth, [&] { staging.send_one_held(); },
+            [&] {
+              if (C::kPingPong && ends_tile) shared.turns[1 - consumer].arrive_as_warp();
+            });
       });
+      staging.send_all_held();
       if constexpr (C::kSumsInCluster) ptx::cluster_wait();
       if constexpr (C::kTrades) {
         typename Finishing::Accumulators traded;

@@ -21,9 +21,10 @@ class WarpgroupMultiplier {
       : ring_(ring), stages_(stages), scales_(scales), unit_(unit) {}
 
   // Adds the product over `depth` values of K to `acc`, leaving out what lies past `rows` of x.
-  // Calls `nearly_done` once it has all its stages.
-  template <class Callback>
-  JG_DEVICE void multiply(Accumulators& acc, int rows, int depth, Callback nearly_done) {
+  // May call `meanwhile` as a stage's wgmmas run. Calls `nearly_done` once it has all its stages.
+  template <class Chore, class Callback>
+  JG_DEVICE void multiply(Accumulators& acc, int rows, int depth, Chore meanwhile,
+                          Callback nearly_done) {
     const int shape = ceil_div(most(rows - (C::kSwap ? 0 : unit_.position_a(0)), 0),
                                C::kSwap ? C::kRowStep : C::kUnitsA * C::kUnitRows);
     if (shape == 0 || depth == 0) {
@@ -33,7 +34,7 @@ class WarpgroupMultiplier {
       multiply_scaled(acc, shape, depth);
       nearly_done();
     } else {
-      multiply_plain(acc, shape, depth, nearly_done);
+      multiply_plain(acc, shape, depth, meanwhile, nearly_done);
     }
     scale_cursor_.pass(depth);
   }
@@ -61,10 +62,13 @@ class WarpgroupMultiplier {
   static constexpr int width_of(int shape) { return C::kSwap ? shape * C::kRowStep : B::kExtent; }
 
   // Each stage's wgmmas are queued before the last stage's end, so the tensor cores never idle.
-  template <class Callback>
-  JG_DEVICE void multiply_plain(Accumulators& acc, int shape, int depth, Callback nearly_done) {
+  template <class Chore, class Callback>
+  JG_DEVICE void multiply_plain(Accumulators& acc, int shape, int depth, Chore meanwhile,
+                                Callback nearly_done) {
     constexpr int kSteps = C::kTileK / kMmaK;
-    int previous = -1;
+    // The chores are stores, which hold up the loads less when they are spread out.
+    const int stages_per_chore = clamp(depth / (C::kTileK * most(C::kHeldSquares, 1)), 1, 4);
+    int previous = -1, until_chore = stages_per_chore;
 #pragma unroll 1
     do {
       wait_for_stage();
@@ -77,6 +81,7 @@ class WarpgroupMultiplier {
       }
       ptx::wgmma_wait<1>();
       if (previous >= 0) release(previous);
+      if (--until_chore == 0) meanwhile(), until_chore = stages_per_chore;
       previous = at_.slot;
       at_.advance();
     } while ((depth -= C::kTileK) > 0);

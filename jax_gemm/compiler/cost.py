@@ -11,15 +11,22 @@ import functools
 import math
 from typing import NamedTuple
 
-from jax_gemm.compiler.plan import Plan, ceil_div, column_tiles, copying_warps, most_tiles
+from jax_gemm.compiler.plan import (
+    Plan,
+    ceil_div,
+    column_tiles,
+    copying_warps,
+    most_tiles,
+    trades_halves,
+)
 from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
 
 # Bytes in a cycle, for one multiprocessor.
 _SHARED_RATE = 250.0
 _LOAD_RATE = {"sm90": 91.0, "mma": 37.0}
-_STORE_RATE = {"staged": 81.0, "direct": 2.2}
-_INPUT_RATE = 5.0
+_STORE_RATE = {"held": 120.0, "staged": 81.0, "direct": 2.2}
+_INPUT_RATE = {"staged": 40.0, "direct": 4.0}
 _L2_RATE = 167.0  # when all load at once
 
 # Cycles.
@@ -30,7 +37,7 @@ _LOAD_LATENCY = 1490.0
 _PROMOTION_LATENCY = 40.0
 _SPLIT = 1180.0
 _MULTICAST = 1050.0
-_CLAIMS = 1820.0
+_TRADE = 1200.0
 
 # Cycles for each of something.
 _PER_SCALED_ROW = 0.76
@@ -221,10 +228,12 @@ def _step(plan: Plan, problem: Problem, target: Target, rows: _Rows) -> _Step:
 
 def _epilogue(plan: Plan, problem: Problem, rows: _Rows) -> float:
     elements = rows.real * plan.tile[1] / problem.parts
-    rate = _STORE_RATE["staged" if plan.staging_buffers else "direct"]
+    store = "held" if plan.held_squares else "staged" if plan.staging_buffers else "direct"
+    rate = _STORE_RATE[store]
     each = problem.result_bytes / rate + problem.epilogue_cost / 128 * _PER_INSTRUCTION
-    each += max(problem.result_bytes - 6, 0) / _INPUT_RATE
-    return _TILE[plan.backend] + elements * each / plan.split_k
+    each += 2 * problem.tile_arrays / _INPUT_RATE["staged" if plan.tile_inputs else "direct"]
+    fixed = _TILE[plan.backend] + _TRADE * trades_halves(plan, problem)
+    return fixed + elements * each / plan.split_k
 
 
 def _memory_bytes(problem: Problem) -> float:
@@ -237,7 +246,7 @@ def _memory_bytes(problem: Problem) -> float:
 def _overhead(plan: Plan) -> float:
     """What nothing overlaps."""
     m, n, _ = plan.tile
-    total = _START[plan.backend] + _CLAIMS * plan.claims_tiles
+    total = _START[plan.backend]
     if plan.split_k > 1:
         total += _SPLIT * (4 if plan.sums_in_scratch else 1) + m * n * 4 * _PER_SUMMED_BYTE
     return total + _MULTICAST * (plan.cluster != (1, 1))

@@ -44,6 +44,7 @@ class Plan:
         claims_tiles: a free cluster takes the next tile, rather than each taking them in turn.
         streams_w: w is read once, so L2 need not keep it.
         tile_inputs: how many of the epilogue's arrays follow the operands through the stages.
+        held_squares: how many of a tile's stores wait in registers, to leave during the next.
     """
 
     backend: Literal["mma", "sm90", "sm100"]
@@ -61,6 +62,7 @@ class Plan:
     claims_tiles: bool = False
     streams_w: bool = False
     tile_inputs: int = 0
+    held_squares: int = 0
 
     @property
     def sides(self) -> tuple[int, int]:

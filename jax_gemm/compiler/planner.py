@@ -65,6 +65,7 @@ def candidates(problem: Problem, target: Target, config: Config) -> list[Plan]:
                 claims_tiles=_claims_tiles(plan, problem, target),
                 streams_w=_streams_w(plan, problem),
                 tile_inputs=_tile_inputs(plan, problem),
+                held_squares=_held_squares(plan, problem),
             )
             if spare_bytes(plan, problem, target) >= 0:
                 plans.append(plan)
@@ -81,10 +82,15 @@ def candidates(problem: Problem, target: Target, config: Config) -> list[Plan]:
 
 
 def _claims_tiles(plan: Plan, problem: Problem, target: Target) -> bool:
-    """Claims pay only for several rounds of unequal tiles."""
+    """Claims pay where tiles differ in cost, and a cluster may get more than one."""
     rounds = most_tiles(plan, problem) * plan.cluster_size / target.multiprocessors
-    is_ragged = problem.operation != "batched" and plan.tile[0] >= 128
-    return plan.backend == "sm90" and plan.split_k == 1 and is_ragged and rounds > 3
+    is_ragged = problem.operation != "batched"
+    return (
+        plan.backend == "sm90"
+        and plan.split_k == 1
+        and is_ragged
+        and rounds > 1.5 * plan.blocks_per_sm
+    )
 
 
 def _streams_w(plan: Plan, problem: Problem) -> bool:
@@ -103,6 +109,14 @@ def _tile_inputs(plan: Plan, problem: Problem) -> int:
         return 0
     room = (m + n) * k * problem.dtype.itemsize // (plan.units[0] * STAGING_BUFFER_BYTES)
     return problem.tile_arrays if problem.tile_arrays <= min(room, _MOST_TILE_INPUTS) else 0
+
+
+def _held_squares(plan: Plan, problem: Problem) -> int:
+    """As many as fit in the registers that the mainloop leaves free."""
+    has_room = plan.accumulators <= 128 and plan.blocks_per_sm == 1 and not problem.scale_block
+    if not plan.staging_buffers or plan.ping_pong or not has_room:
+        return 0
+    return 3 if problem.gathered else 4
 
 
 def _describe(config: Config) -> str:

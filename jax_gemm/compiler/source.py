@@ -83,6 +83,7 @@ def product(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[Input
         "kStreamsW": plan.streams_w,
         "kTileInputs": plan.tile_inputs,
         "kStagingBuffers": plan.staging_buffers,
+        "kHeldSquares": plan.held_squares,
         "kUsesTma": plan.backend != "mma",
         "kPdl": plan.pdl,
         "kXKMajor": problem.x_k_major,

@@ -45,8 +45,8 @@ class Epilogue {
           constexpr int kValue = kPort.value + kPart;
 #pragma unroll
           for (int first = 0; first < kBlocks; first += 8) {
-            staging->template store<kPort.type, least(kBlocks, 8)>(p.staged_maps[kValue], chunk,
-                                                                   first, values[kValue]);
+            staging->template store<kIndex, kValue, kPort.type, least(kBlocks, 8)>(chunk, first,
+                                                                                   values[kValue]);
           }
         }
       });
