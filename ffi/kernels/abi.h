@@ -89,7 +89,7 @@ constexpr bool can_stage(OutputPort port, int part) {
          port.value + part < kMaxStagedValues;
 }
 
-// One more than the last value that can.
+// How many values there are, up to the last that can leave by TMA.
 constexpr int staged_values(const Ports& ports) {
   int count = 0;
   for (int i = 0; i < ports.output_count; ++i) {

@@ -57,6 +57,7 @@ class Sm90Kernel {
     Stages stages;
     WorkQueue queue;
     TileClaims<C> claims;
+    HalfTrade<C> trade;
     Barrier turns[2];
 
     JG_DEVICE uint32_t stage(int slot) const {
@@ -110,6 +111,7 @@ class Sm90Kernel {
         shared.turns[0].init(C::kUnitWarps), shared.turns[1].init(C::kUnitWarps);
       if constexpr (C::kClaimsTiles) shared.claims.init();
       shared.cluster_sum.init();
+      shared.trade.init();
     }
     ptx::fence_mbarrier_init();
   }
@@ -240,7 +242,9 @@ class Sm90Kernel {
       if constexpr (C::kSumsInCluster) ptx::cluster_wait();
       if constexpr (C::kTrades) {
         typename Finishing::Accumulators traded;
-        trade_halves<C>(acc, traded, consumer, staging.vacate(), shared.staging(1 - consumer));
+        staging.drain();
+        shared.trade.run(acc, traded, tile, consumer == 0, shared.staging(consumer),
+                         shared.staging(1 - consumer));
         Epilogue<Finishing>::run(p, shared.queue.front(item), {0, consumer}, traded, &staging);
       } else if (shared.cluster_sum.sum(acc, warp)) {
         Epilogue<C>::run(p, shared.queue.front(item), unit, acc, &staging,

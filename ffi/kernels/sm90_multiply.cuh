@@ -44,6 +44,8 @@ class WarpgroupMultiplier {
   JG_DEVICE void with_next_stage(Read read) {
     ring_.wait_until_full(at_);
     read(stages_ + at_.slot * C::kStageBytes);
+    // Those were ordinary reads, and TMA writes the stage next.
+    ptx::fence_async_proxy();
     release(at_.slot);
     at_.advance();
   }

@@ -17,8 +17,10 @@ from jax_gemm.compiler.plan import (
     ceil_div,
     column_tiles,
     flaw,
+    overflow,
     spare_bytes,
     stage_bytes,
+    working_plans,
 )
 from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
@@ -46,23 +48,11 @@ def serves(problem: Problem, target: Target) -> bool:
 
 def choose(problem: Problem, target: Target, config: Config) -> Plan:
     """The best plan that `config` allows. A `ValueError` says why, if there is none."""
-    plans = []
-    flaws: dict[bool, str] = {}
-    for outline in _outlines(problem, config):
-        reason = next(_flaws(outline, problem), None) or flaw(outline, problem, target)
-        if not reason:
-            plan = _fill_shared_memory(outline, problem, target, config)
-            if _spare_bytes(plan, problem, target) >= 0:
-                plans.append(plan)
-                continue
-            reason = (
-                f"{plan.stages} stages of {_stage_bytes(plan, problem)} bytes, and their "
-                f"bookkeeping, exceed {target.shared_bytes} bytes of shared memory"
-            )
-        flaws.setdefault(outline.swap_ab, reason)
-    if not plans:
-        reasons = "; ".join(dict.fromkeys(flaws.values()))
-        raise ValueError(f"backend 'sm100' cannot serve this call as configured: {reasons}")
+    plans = working_plans(
+        _outlines(problem, config),
+        lambda outline: _complete(outline, problem, target, config),
+        "backend 'sm100' cannot serve this call as configured",
+    )
     return min(plans, key=lambda plan: _cycles(plan, problem, target))
 
 
@@ -89,6 +79,15 @@ def _outlines(problem: Problem, config: Config) -> Iterator[Plan]:
                 cluster=cluster,
                 pdl=bool(config.pdl),
             )
+
+
+def _complete(outline: Plan, problem: Problem, target: Target, config: Config) -> Plan | str:
+    if reason := next(_flaws(outline, problem), None) or flaw(outline, problem, target):
+        return reason
+    plan = _fill_shared_memory(outline, problem, target, config)
+    if _spare_bytes(plan, problem, target) < 0:
+        return overflow(plan.stages, _stage_bytes(plan, problem), target)
+    return plan
 
 
 def _flaws(plan: Plan, problem: Problem) -> Iterator[str]:

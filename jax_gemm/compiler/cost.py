@@ -23,47 +23,48 @@ from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
 
 # Bytes in a cycle, for one multiprocessor.
-_SHARED_RATE = 250.0
-_LOAD_RATE = {"sm90": 91.0, "mma": 37.0}
-_STORE_RATE = {"held": 120.0, "staged": 81.0, "direct": 2.2}
-_INPUT_RATE = {"staged": 40.0, "direct": 4.0}
-_L2_RATE = 167.0  # when all load at once
+_SHARED_RATE = 190.0
+_LOAD_RATE = {"sm90": 175.0, "mma": 37.0}
+_STORE_RATE = {"held": 94.1, "staged": 87.5, "direct": 2.63}
+_INPUT_RATE = {"staged": 37.2, "direct": 3.81}
+_L2_RATE = 158.0  # when all load at once
 
 # Cycles.
-_START = {"sm90": 3300.0, "mma": 790.0}
-_STEP = {"sm90": 194.0, "mma": 148.0}
-_TILE = {"sm90": 450.0, "mma": 2100.0}
-_LOAD_LATENCY = 1490.0
-_PROMOTION_LATENCY = 40.0
-_SPLIT = 1180.0
-_MULTICAST = 1050.0
-_TRADE = 1200.0
+_START = {"sm90": 2870.0, "mma": 829.0}
+_STEP = {"sm90": 290.0, "mma": 148.0}
+_TILE = {"sm90": 1120.0, "mma": 2100.0}
+_LOAD_LATENCY = 1730.0
+_PROMOTION_LATENCY = 39.2
+_SPLIT = 3320.0
+_MULTICAST = 4200.0
+_TRADE = 1520.0
 
 # Cycles for each of something.
-_PER_SCALED_ROW = 0.76
-_PER_BOX = 11.2
-_PER_PROMOTION = {"plain": 0.195, "swapped": 3.3}
-_PER_SUMMED_BYTE = 0.131
-_PER_INSTRUCTION = 0.38
+_PER_SCALED_ROW = 1.3
+_PER_BOX = 15.8
+_PER_PROMOTION = {"plain": 0.157, "swapped": 4.71}
+_PER_SUMMED_BYTE = 0.129
+_PER_INSTRUCTION = 0.427
 
-_QUEUEING = 0.078  # how many stages' loads a load waits for
-_WIDE_GATHER = 0.814  # what a gather costs on four copying warps, as a share of its cost on two
-_ZEROS = 3.65  # the boxes that TMA could load while it makes 16 rows of zeros
-_SHORT_RUNS = 1.01  # the slowdown of memory when it streams rows 128 bytes at a time
-_END_STEPS = 2.0  # that nothing overlaps: the first stage's load and the last one's product
-_TAIL = 0.14  # the share of a ragged product's last tile that finds memory idle
-_MMA_SPEED = 0.72  # as a share of wgmma's
-_SLOWDOWN_BESIDE_WGMMA = 2.8  # of an epilogue in ping-pong
+_QUEUEING = 0.0777  # how many stages' loads a load waits for
+_WIDE_GATHER = 0.606  # what a gather costs on four copying warps, as a share of its cost on two
+_ZEROS = 8.08  # the boxes that TMA could load while it makes 16 rows of zeros
+_END_STEPS = 8.04  # that nothing overlaps: the first stage's load and the last one's product
+_TAIL = 0.185  # the share of a ragged product's last tile that finds memory idle
+_MMA_SPEED = 0.733  # as a share of wgmma's
+_SLOWDOWN_BESIDE_WGMMA = 3.42  # of an epilogue in ping-pong
 # What work costs in power, as the cycles that the chip loses to it.
 _POWER = {
-    "multiply": 0.153,
-    "shared": 0.91,
-    "l2": 0.28,
-    "promotion": 1.44,
-    "gather": 1.3,
-    "idle": 0.75,
+    "multiply": 0.26,
+    "shared": 0.612,
+    "l2": 0.544,
+    "promotion": 1.33,
+    "gather": 1.75,
+    "idle": 0.487,
 }
-_SHARPNESS = {"step": 3.9, "product": 3.6}  # of the soft maximum
+# The shares by which these slow memory down. Short runs are of 128 bytes.
+_MEMORY = {"cached": 0.101, "short runs": 0.0221, "megabyte in flight": 0.00433}
+_SHARPNESS = {"step": 4.56, "product": 2.97}  # of the soft maximum
 
 # The sizes of groups, relative to their mean: each stands for a fifth of them.
 _GROUP_SIZES = (0.47, 0.69, 0.89, 1.16, 1.79)
@@ -111,9 +112,9 @@ def cycles(plan: Plan, problem: Problem, target: Target) -> float:
     power = mean_steps * step.power + (
         0 if plan.ping_pong else (rounds - 1) * epilogue * _POWER["idle"]
     )
+    active = min(blocks / rounds, target.multiprocessors * plan.blocks_per_sm)
     memory = _memory_bytes(problem) / target.memory_bytes_per_cycle
-    if plan.streams_w and problem.w_k_major and plan.tile[2] == problem.swizzle_elements:
-        memory *= _SHORT_RUNS
+    memory *= _memory_slowdown(plan, problem, active)
     longest = _slowest("product", busiest, memory, mean_steps * step.l2, power)
     ends = step.occupied * _END_STEPS + _TAIL * busiest / rounds * (problem.operation != "batched")
     return longest + ends + _overhead(plan)
@@ -177,7 +178,9 @@ def _boxes(rows: int, height: int) -> float:
     """Follows ffi/kernels/loader/tma.cuh, which ends a tile in short boxes or in zeros."""
     box = 4 if height % 64 == 0 else ceil_div(height, 16)
     whole, rest = divmod(ceil_div(rows, 16), box)
-    return whole + (rest if 2 * rest <= box else 1 + (box - rest) * _ZEROS)
+    is_short = 2 * rest <= box
+    zeros = -rows % 16 / 16 + (0 if is_short else box - rest)
+    return whole + (rest if is_short else 1) + zeros * _ZEROS
 
 
 def _steps(plan: Plan, problem: Problem) -> float:
@@ -229,11 +232,24 @@ def _step(plan: Plan, problem: Problem, target: Target, rows: _Rows) -> _Step:
 def _epilogue(plan: Plan, problem: Problem, rows: _Rows) -> float:
     elements = rows.real * plan.tile[1] / problem.parts
     store = "held" if plan.held_squares else "staged" if plan.staging_buffers else "direct"
-    rate = _STORE_RATE[store]
+    # Without swap_ab, the columns past the last multiple of 64 are stored directly.
+    columns = plan.tile[1] // problem.parts
+    direct = 0 if plan.swap_ab else columns % 64 / columns
+    rate = 1 / ((1 - direct) / _STORE_RATE[store] + direct / _STORE_RATE["direct"])
     each = problem.result_bytes / rate + problem.epilogue_cost / 128 * _PER_INSTRUCTION
     each += 2 * problem.tile_arrays / _INPUT_RATE["staged" if plan.tile_inputs else "direct"]
     fixed = _TILE[plan.backend] + _TRADE * trades_halves(plan, problem)
     return fixed + elements * each / plan.split_k
+
+
+def _memory_slowdown(plan: Plan, problem: Problem, blocks: float) -> float:
+    """Memory is fastest when it streams long runs of bytes, without too many waiting."""
+    if not plan.streams_w:
+        return 1 + _MEMORY["cached"] * (plan.backend == "sm90")
+    _, n, k = plan.tile
+    run = (k if problem.w_k_major else n / problem.parts) * problem.dtype.itemsize
+    megabytes = blocks * plan.stages * n * k * problem.dtype.itemsize / 2**20
+    return 1 + _MEMORY["short runs"] * 128 / run + _MEMORY["megabyte in flight"] * megabytes
 
 
 def _memory_bytes(problem: Problem) -> float:

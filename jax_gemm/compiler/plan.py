@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from jax_gemm.compiler.problem import Problem
@@ -20,6 +20,8 @@ MAX_CLUSTER = 8
 MAX_SPLIT = 32
 MAX_STAGES = 32
 STAGING_BUFFER_BYTES = 64 * 128
+# Two warpgroups can share this tile even when they must split gate from up to do so.
+TRADING_SIDES = (128, 256)
 
 _BOOKKEEPING_BYTES = 512  # the work queue, and the barriers that are not a stage's
 _STAGE_BARRIER_BYTES = 32
@@ -120,7 +122,7 @@ def copying_warps(plan: Plan, problem: Problem) -> int:
 
 def trades_halves(plan: Plan, problem: Problem) -> bool:
     """Whether one warpgroup multiplies the gate and the other the up half."""
-    is_split = plan.backend == "sm90" and plan.units == (2, 1) and plan.sides == (128, 256)
+    is_split = plan.backend == "sm90" and plan.units == (2, 1) and plan.sides == TRADING_SIDES
     return problem.gated and plan.swap_ab and is_split
 
 
@@ -170,6 +172,30 @@ def most_tiles(plan: Plan, problem: Problem) -> int:
     pieces = min(problem.groups + 2, problem.m) if problem.operation == "grouped" else 1
     row_tiles = (problem.m + pieces * (height - 1)) // height
     return problem.batch * row_tiles * column_tiles(plan, problem)
+
+
+def working_plans(
+    outlines: Iterable[Plan], complete: Callable[[Plan], Plan | str], refusal: str
+) -> list[Plan]:
+    """The outlines that can be completed. If none can, a `ValueError` gives the reasons."""
+    plans = []
+    reasons: dict[tuple[str, bool], str] = {}
+    for outline in outlines:
+        if isinstance(plan := complete(outline), Plan):
+            plans.append(plan)
+        else:
+            reasons.setdefault((outline.backend, outline.swap_ab), plan)
+    if not plans:
+        raise ValueError(f"{refusal}: {'; '.join(dict.fromkeys(reasons.values()))}")
+    return plans
+
+
+def overflow(stages: int, bytes_each: int, target: Target) -> str:
+    """The reason to give for a plan that does not fit."""
+    return (
+        f"{stages} stages of {bytes_each} bytes, and their bookkeeping, exceed "
+        f"{target.shared_bytes} bytes of shared memory"
+    )
 
 
 def flaw(plan: Plan, problem: Problem, target: Target) -> str | None:

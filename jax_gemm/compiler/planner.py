@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -10,17 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from jax_gemm.compiler import blackwell, cost
+from jax_gemm.compiler.completion import complete
 from jax_gemm.compiler.plan import (
     MAX_CLUSTER,
-    STAGING_BUFFER_BYTES,
+    TRADING_SIDES,
     Plan,
-    can_stage,
     ceil_div,
-    flaw,
-    most_tiles,
-    spare_bytes,
-    stage_bytes,
-    trades_halves,
+    working_plans,
 )
 from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
@@ -35,8 +30,6 @@ _SIDES = {
     "mma": ((16, 32, 48, 64, 128), (8, 16, 32, 64, 128, 256)),
 }
 _SPLITS = (1, 2, 3, 4, 8)
-_MOST_STAGING_BUFFERS = 4
-_MOST_TILE_INPUTS = 2
 _MOST_GATHERED_ROWS = 128  # The copying warps keep their indices in registers.
 
 
@@ -54,69 +47,11 @@ def choose(problem: Problem, target: Target, config: Config) -> Plan:
 
 def candidates(problem: Problem, target: Target, config: Config) -> list[Plan]:
     """The working plans that `config` allows. A `ValueError` says why, if there are none."""
-    plans = []
-    flaws: dict[tuple[str, bool], str] = {}
-    for outline in _outlines(problem, target, config):
-        reason = flaw(outline, problem, target)
-        if not reason:
-            plan = _fill_shared_memory(outline, problem, target, config)
-            plan = dataclasses.replace(
-                plan,
-                claims_tiles=_claims_tiles(plan, problem, target),
-                streams_w=_streams_w(plan, problem),
-                tile_inputs=_tile_inputs(plan, problem),
-                held_squares=_held_squares(plan, problem),
-            )
-            if spare_bytes(plan, problem, target) >= 0:
-                plans.append(plan)
-                continue
-            reason = (
-                f"{plan.stages} stages of {stage_bytes(plan, problem)} bytes, and their "
-                f"bookkeeping, exceed {target.shared_bytes} bytes of shared memory"
-            )
-        flaws.setdefault((outline.backend, outline.swap_ab), reason)
-    if not plans:
-        reasons = "; ".join(dict.fromkeys(flaws.values()))
-        raise ValueError(f"{_describe(config)} cannot serve this call: {reasons}")
-    return plans
-
-
-def _claims_tiles(plan: Plan, problem: Problem, target: Target) -> bool:
-    """Claims pay where tiles differ in cost, and a cluster may get more than one."""
-    rounds = most_tiles(plan, problem) * plan.cluster_size / target.multiprocessors
-    is_ragged = problem.operation != "batched"
-    return (
-        plan.backend == "sm90"
-        and plan.split_k == 1
-        and is_ragged
-        and rounds > 1.5 * plan.blocks_per_sm
+    return working_plans(
+        _outlines(problem, target, config),
+        lambda outline: complete(outline, problem, target, config),
+        f"{_describe(config)} cannot serve this call",
     )
-
-
-def _streams_w(plan: Plan, problem: Problem) -> bool:
-    """True where one short tile usually holds all the rows that meet a matrix of w."""
-    rows = problem.m / max(problem.groups, 1)
-    return plan.backend == "sm90" and problem.x_k_major and rows <= plan.tile[0] <= 64
-
-
-def _tile_inputs(plan: Plan, problem: Problem) -> int:
-    """All of the epilogue's arrays that could come through the stages, or none."""
-    m, n, k = plan.tile
-    # In ping-pong they would hold up the other warpgroup's stages.
-    is_apart = plan.ping_pong or plan.split_k > 1 or trades_halves(plan, problem)
-    fits_boxes = m >= 64 and problem.columns % 8 == 0 and problem.row_block <= 64
-    if plan.backend != "sm90" or is_apart or not fits_boxes:
-        return 0
-    room = (m + n) * k * problem.dtype.itemsize // (plan.units[0] * STAGING_BUFFER_BYTES)
-    return problem.tile_arrays if problem.tile_arrays <= min(room, _MOST_TILE_INPUTS) else 0
-
-
-def _held_squares(plan: Plan, problem: Problem) -> int:
-    """As many as fit in the registers that the mainloop leaves free."""
-    has_room = plan.accumulators <= 128 and plan.blocks_per_sm == 1 and not problem.scale_block
-    if not plan.staging_buffers or plan.ping_pong or not has_room:
-        return 0
-    return 3 if problem.gathered else 4
 
 
 def _describe(config: Config) -> str:
@@ -138,7 +73,7 @@ def _backends(target: Target, config: Config) -> Sequence[Backend]:
 
 
 def _outlines(problem: Problem, target: Target, config: Config) -> Iterator[Plan]:
-    """Plans with everything settled but their use of shared memory."""
+    """The choices that the cost model ranks."""
     backends = _backends(target, config)
     for backend, swap_ab in itertools.product(backends, _options(config.swap_ab, (False, True))):
         tiles = _tiles(backend, swap_ab, problem, len(backends) == 1)
@@ -232,7 +167,7 @@ def _layouts(
         for blocks_per_sm in (1, 2, 4):
             yield {"units": units, "blocks_per_sm": blocks_per_sm}
         return
-    if a % 128 == 0 or sides == (128, 256):
+    if a % 128 == 0 or sides == TRADING_SIDES:
         yield {"units": (2, 1)}
     else:
         yield {"units": (1, 1)}
@@ -257,23 +192,3 @@ def _warp_grid(a: int, b: int, sides: tuple[int, int]) -> tuple[int, int]:
         key=lambda grid: (-math.prod(grid), sides[0] / grid[0] + sides[1] / grid[1], grid[1]),
         default=(1, 1),
     )
-
-
-def _fill_shared_memory(plan: Plan, problem: Problem, target: Target, config: Config) -> Plan:
-    """Gives the plan a staging buffer, then as many stages as fit, then more staging buffers."""
-    spare = spare_bytes(plan, problem, target)
-    buffer_bytes = plan.consumers * STAGING_BUFFER_BYTES
-    stores_by_tma = (
-        plan.backend == "sm90"
-        and plan.tile[0] >= 32
-        and can_stage(plan, problem)
-        and spare >= buffer_bytes
-    )
-    stages = plan.stages
-    if config.stages is None:
-        room = max(spare - stores_by_tma * buffer_bytes, 0) // stage_bytes(plan, problem)
-        # When memory is the limit, a deep queue only lets some multiprocessors starve others.
-        stages = min(stages + room, 6 if plan.tile[0] <= 32 else 10)
-    spare -= (stages - plan.stages) * stage_bytes(plan, problem)
-    buffers = min(spare // buffer_bytes, _MOST_STAGING_BUFFERS) if stores_by_tma else 0
-    return dataclasses.replace(plan, stages=stages, staging_buffers=buffers)

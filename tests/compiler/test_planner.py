@@ -113,6 +113,36 @@ def test_no_store_by_tma_crosses_the_edge_of_a_plane(splits, width, is_staged):
     assert bool(planner.choose(problem, H100, config).staging_buffers) == is_staged
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"tile_arrays": 1}, 1),
+        ({"tile_arrays": 2, "gated": True}, 2),
+        ({"tile_arrays": 3}, 0),
+        ({"tile_arrays": 1, "n": 2110}, 0),
+        ({"tile_arrays": 1, "row_block": 128}, 0),
+    ],
+)
+def test_only_arrays_that_tma_can_load_go_through_the_stages(changes, expected):
+    config = Config(backend="sm90", tile=(128, 256, 64), swap_ab=False, split_k=1)
+    plan = planner.choose(dataclasses.replace(DENSE, **changes), H100, config)
+    assert plan.tile_inputs == expected
+
+
+def test_rows_of_more_than_one_square_are_not_held():
+    config = Config(backend="sm90", tile=(128, 256, 64), swap_ab=False, split_k=1)
+    assert planner.choose(DENSE, H100, config).held_squares
+    assert not planner.choose(dataclasses.replace(DENSE, row_block=128), H100, config).held_squares
+
+
+def test_a_trade_of_halves_needs_staging_buffers():
+    gated = dataclasses.replace(DENSE, gated=True)
+    config = Config(backend="sm90", tile=(256, 128, 64), swap_ab=True, split_k=1)
+    assert planner.choose(gated, H100, config).staging_buffers >= 2
+    with pytest.raises(ValueError, match="needs staging buffers"):
+        planner.choose(dataclasses.replace(gated, has_16_bit_result=False), H100, config)
+
+
 def test_sizes_stay_out_of_the_source():
     plan, fusion = planner.choose(DENSE, H100, Config()), Fusion.plain(bfloat16)
     other = dataclasses.replace(DENSE, m=3, n=40, k=80, batch=9)

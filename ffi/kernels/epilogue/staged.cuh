@@ -19,6 +19,7 @@ class Staging {
   static constexpr bool kByWarp = C::kStagedRows < kStagingSide;
   static constexpr int kValues = staged_values(C::Fusion::kPorts);
   static constexpr int kHeldChunks = least(C::kHeldSquares / most(kValues, 1), Chunk<C>::kPerUnit);
+  static constexpr int kFirstHeldChunk = Chunk<C>::kPerUnit - kHeldChunks;
   static constexpr int kHeld = kHeldChunks * kValues;
   static_assert(kHeld == 0 || Chunk<C>::kMostBlocks * 8 == kStagingSide);
 
@@ -43,8 +44,8 @@ class Staging {
       square.pairs[i] =
           ptx::pack<kType>(values[first_block * 4 + 2 * i], values[first_block * 4 + 2 * i + 1]);
     }
-    constexpr int kSlot = (kIndex - Chunk<C>::kPerUnit + kHeldChunks) * kValues + kValue;
-    if constexpr (kSlot >= 0) {
+    if constexpr (kIndex >= kFirstHeldChunk) {
+      constexpr int kSlot = (kIndex - kFirstHeldChunk) * kValues + kValue;
       held_[kSlot] = square;
       holding_ |= 1 << kSlot;
     } else {
@@ -54,36 +55,33 @@ class Staging {
 
   JG_DEVICE void send_one_held() {
     if (kHeld == 0 || holding_ == 0) return;
-    static_switch<0, most(kHeld - 1, 0)>(__ffs(holding_) - 1, [&]<int kSlot>() {
-      send<kStagingSide / 8>(kSlot % most(kValues, 1), held_[kSlot]);
-    });
+    static_switch<0, most(kHeld - 1, 0)>(__ffs(holding_) - 1,
+                                         [&]<int kSlot>() { send_held(kSlot); });
     holding_ &= holding_ - 1;
   }
 
   // Must come before the next tile's first `store`.
   JG_DEVICE void send_all_held() {
     static_for<kHeld>([&]<int kSlot>() {
-      if (holding_ >> kSlot & 1) send<kStagingSide / 8>(kSlot % kValues, held_[kSlot]);
+      if (holding_ >> kSlot & 1) send_held(kSlot);
       // Or the compiler would keep the old square for a chunk that turns out empty.
       held_[kSlot] = {};
     });
     holding_ = 0;
   }
 
-  // Waits until no store reads the buffers, and returns them.
-  JG_DEVICE uint32_t vacate() {
-    drain();
-    meet();
-    return buffers_;
-  }
-
-  // Shared memory must outlive the stores that read it.
+  // Waits for the stores to read the buffers, which must outlive them.
   JG_DEVICE void drain() {
     send_all_held();
     if (C::kStagingBuffers > 0 && leads()) ptx::tma_store_wait<0>();
   }
 
  private:
+  // A short chunk is sent as a whole one, and its box leaves out the rest.
+  JG_DEVICE void send_held(int slot) {
+    send<kStagingSide / 8>(slot % most(kValues, 1), held_[slot]);
+  }
+
   template <int kBlocks>
   JG_DEVICE void send(int value, const Square& square) {
     const uint32_t buffer = buffers_ + next_ * kSquareBytes;

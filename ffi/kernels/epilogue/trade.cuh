@@ -3,7 +3,7 @@
 #pragma once
 
 #include "config.cuh"
-#include "ptx/barrier.cuh"
+#include "pipeline.cuh"
 #include "ptx/memory.cuh"
 
 namespace jax_gemm {
@@ -25,40 +25,62 @@ struct Regrouped<C, true> {
 template <class C>
 using AfterTrade = typename Regrouped<C>::Type;
 
-// Both warpgroups call this, each with two staging buffers that nothing else is using.
-template <class C>
-JG_DEVICE void trade_halves(const typename C::Accumulators& acc,
-                            typename AfterTrade<C>::Accumulators& out, int consumer,
-                            uint32_t own_buffers, uint32_t other_buffers) {
-  constexpr int kHalf = C::kBlocksB * 2, kThreads = C::kUnitWarps * kWarpSize;
-  constexpr int kPerRound = 2 * kSquareBytes / 4 / kThreads, kBarrierName = 3;
+template <class C, bool kTrades = C::kTrades>
+class HalfTrade {
+  static constexpr int kHalf = C::kBlocksB * 2, kThreads = C::kUnitWarps * kWarpSize;
+  // A round fills two staging buffers.
+  static constexpr int kPerRound = 2 * kSquareBytes / sizeof(float) / kThreads;
+  static constexpr int kMeetings = 2 * kHalf / kPerRound + 1;
   static_assert(kHalf % kPerRound == 0 && C::kStagingBuffers >= 2);
-  const bool has_gate = consumer == 0;
-  const auto place = [](int i) { return (i / 4 * kThreads + threadIdx.x % kThreads) * 16; };
 
+ public:
+  JG_DEVICE void init() { meeting_.init(2 * kThreads); }
+
+  // Both warpgroups call this for each of the block's tiles, once their own stores have drained.
+  JG_DEVICE void run(const typename C::Accumulators& acc, typename AfterTrade<C>::Accumulators& out,
+                     int tile, bool has_gate, uint32_t own_buffers, uint32_t other_buffers) {
+    int meetings = tile % 2 * kMeetings;
+    const auto meet = [&] {
+      ptx::mbarrier_arrive(meeting_.address());
+      meeting_.wait(meetings++ % 2);
+    };
+    const float *early = acc[0], *late = acc[0] + kHalf;
+
+    meet();
 #pragma unroll
-  for (int first = 0; first < kHalf; first += kPerRound) {
+    for (int first = 0; first < kHalf; first += kPerRound) {
 #pragma unroll
-    for (int i = 0; i < kPerRound; i += 4) {
-      const auto given = [&](int e) {
-        return has_gate ? acc[0][kHalf + first + i + e] : acc[0][first + i + e];
-      };
-      ptx::store_shared(own_buffers + place(i), {given(0), given(1), given(2), given(3)});
-    }
-    ptx::named_barrier_sync(kBarrierName, 2 * kThreads);
-#pragma unroll
-    for (int i = 0; i < kPerRound; i += 4) {
-      const float4 got = ptx::load_shared(other_buffers + place(i));
-      const float terms[4] = {got.x, got.y, got.z, got.w};
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const int at = first + i + e;
-        out[0][at] = has_gate ? acc[0][at] : terms[e];
-        out[1][at] = has_gate ? terms[e] : acc[0][kHalf + at];
+      for (int i = first; i < first + kPerRound; i += 4) {
+        const auto given = [&](int e) { return has_gate ? late[i + e] : early[i + e]; };
+        ptx::store_shared(own_buffers + place(i), {given(0), given(1), given(2), given(3)});
       }
+      meet();
+#pragma unroll
+      for (int i = first; i < first + kPerRound; i += 4) {
+        const float4 four = ptx::load_shared(other_buffers + place(i));
+        const float got[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          out[0][i + e] = has_gate ? early[i + e] : got[e];
+          out[1][i + e] = has_gate ? got[e] : late[i + e];
+        }
+      }
+      meet();
     }
-    ptx::named_barrier_sync(kBarrierName, 2 * kThreads);
   }
-}
+
+ private:
+  static JG_DEVICE uint32_t place(int i) {
+    return (i % kPerRound / 4 * kThreads + threadIdx.x % kThreads) * sizeof(float4);
+  }
+
+  // Not a named barrier, across which compute-sanitizer reports races.
+  Barrier meeting_;
+};
+
+template <class C>
+struct HalfTrade<C, false> {
+  JG_DEVICE void init() {}
+};
 
 }  // namespace jax_gemm

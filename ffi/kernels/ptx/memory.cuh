@@ -76,13 +76,13 @@ JG_DEVICE void store_async(uint32_t to, float4 v, uint32_t barrier) {
       : "memory");
 }
 
-// On 16 aligned bytes of global memory. Returns what was there.
+// On 16 aligned bytes of global memory. Returns what was there, before any later access starts.
 JG_DEVICE ulonglong2 compare_and_swap(void* address, ulonglong2 expected, ulonglong2 wanted) {
   ulonglong2 found;
   asm volatile(
       "{.reg .b128 expected, wanted, found;"
       "mov.b128 expected, {%3, %4}; mov.b128 wanted, {%5, %6};"
-      "atom.relaxed.gpu.global.cas.b128 found, [%2], expected, wanted;"
+      "atom.acquire.gpu.global.cas.b128 found, [%2], expected, wanted;"
       "mov.b128 {%0, %1}, found;}"
       : "=l"(found.x), "=l"(found.y)
       : "l"(address), "l"(expected.x), "l"(expected.y), "l"(wanted.x), "l"(wanted.y)

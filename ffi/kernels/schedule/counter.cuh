@@ -9,7 +9,8 @@
 
 namespace jax_gemm {
 
-// One thread of each cluster opens the counter, counts any number of times, and closes it.
+// One thread of each cluster opens the counter, counts any number of times, and closes it. The
+// accesses differ in size, so all must be atomic: PTX orders no others among such accesses.
 struct TileCounter {
   static JG_DEVICE void open(const Params& p) {
     const ulonglong2 fresh = {p.seal, 0};
