@@ -70,8 +70,9 @@ def _claims_tiles(plan: Plan, problem: Problem, target: Target) -> bool:
 
 
 def _streams_w(plan: Plan, problem: Problem) -> bool:
-    """True where one short tile usually holds all the rows that meet a matrix of w."""
-    rows = problem.m / max(problem.groups, 1)
+    """True where one short tile nearly always holds all the rows that meet a matrix of w."""
+    # The gain is small beside the loss where a busy expert's tiles each fetch w from memory.
+    rows = min(4 * problem.m / max(problem.groups, 1), problem.m)
     return problem.x_k_major and rows <= plan.tile[0] <= 64
 
 

@@ -23,48 +23,49 @@ from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
 
 # Bytes in a cycle, for one multiprocessor.
-_SHARED_RATE = 190.0
-_LOAD_RATE = {"sm90": 175.0, "mma": 37.0}
-_STORE_RATE = {"held": 94.1, "staged": 87.5, "direct": 2.63}
-_INPUT_RATE = {"staged": 37.2, "direct": 3.81}
-_L2_RATE = 158.0  # when all load at once
+_SHARED_RATE = 170.0
+_LOAD_RATE = {"sm90": 583.0, "mma": 37.0}
+_STORE_RATE = {"staged": 51.6, "direct": 2.82}
+_INPUT_RATE = {"staged": 32.8, "direct": 3.77}
+_L2_RATE = 157.0  # when all load at once
 
 # Cycles.
-_START = {"sm90": 2870.0, "mma": 829.0}
-_STEP = {"sm90": 290.0, "mma": 148.0}
+_START = {"sm90": 2380.0, "mma": 1160.0}
+_STEP = {"sm90": 207.0, "mma": 148.0}
 _TILE = {"sm90": 1120.0, "mma": 2100.0}
-_LOAD_LATENCY = 1730.0
-_PROMOTION_LATENCY = 39.2
-_SPLIT = 3320.0
-_MULTICAST = 4200.0
-_TRADE = 1520.0
+_LOAD_LATENCY = 1460.0
+_PROMOTION_LATENCY = 63.8
+_SPLIT = 2500.0
+_RESTART = 5560.0
+_MULTICAST = 5850.0
+_TRADE = 2310.0
 
 # Cycles for each of something.
-_PER_SCALED_ROW = 1.3
-_PER_BOX = 15.8
-_PER_PROMOTION = {"plain": 0.157, "swapped": 4.71}
-_PER_SUMMED_BYTE = 0.129
-_PER_INSTRUCTION = 0.427
+_PER_SCALED_ROW = 1.1
+_PER_BOX = 8.88
+_PER_PROMOTION = {"plain": 0.135, "swapped": 3.99}
+_PER_SUMMED_BYTE = 0.161
+_PER_INSTRUCTION = 0.549
 
-_QUEUEING = 0.0777  # how many stages' loads a load waits for
-_WIDE_GATHER = 0.606  # what a gather costs on four copying warps, as a share of its cost on two
-_ZEROS = 8.08  # the boxes that TMA could load while it makes 16 rows of zeros
-_END_STEPS = 8.04  # that nothing overlaps: the first stage's load and the last one's product
-_TAIL = 0.185  # the share of a ragged product's last tile that finds memory idle
-_MMA_SPEED = 0.733  # as a share of wgmma's
-_SLOWDOWN_BESIDE_WGMMA = 3.42  # of an epilogue in ping-pong
+_QUEUEING = 0.0776  # how many stages' loads a load waits for
+_WIDE_GATHER = 0.688  # what a gather costs on four copying warps, as a share of its cost on two
+_ZEROS = 16.2  # the boxes that TMA could load while it makes 16 rows of zeros
+_END_STEPS = 9.97  # that nothing overlaps: the first stage's load and the last one's product
+_TAIL = 0.589  # the share of a ragged product's last tile that finds memory idle
+_MMA_SPEED = 0.743  # as a share of wgmma's
+_SLOWDOWN_BESIDE_WGMMA = 3.12  # of an epilogue in ping-pong
 # What work costs in power, as the cycles that the chip loses to it.
 _POWER = {
-    "multiply": 0.26,
-    "shared": 0.612,
-    "l2": 0.544,
-    "promotion": 1.33,
-    "gather": 1.75,
-    "idle": 0.487,
+    "multiply": 0.455,
+    "shared": 0.408,
+    "l2": 0.528,
+    "promotion": 1.24,
+    "gather": 1.81,
+    "idle": 0.253,
 }
 # The shares by which these slow memory down. Short runs are of 128 bytes.
-_MEMORY = {"cached": 0.101, "short runs": 0.0221, "megabyte in flight": 0.00433}
-_SHARPNESS = {"step": 4.56, "product": 2.97}  # of the soft maximum
+_MEMORY = {"cached": 0.258, "short runs": 0.0502, "megabyte in flight": 0.0137}
+_SHARPNESS = {"step": 4.29, "product": 2.1}  # of the soft maximum
 
 # The sizes of groups, relative to their mean: each stands for a fifth of them.
 _GROUP_SIZES = (0.47, 0.69, 0.89, 1.16, 1.79)
@@ -106,7 +107,8 @@ def cycles(plan: Plan, problem: Problem, target: Target) -> float:
         epilogue *= _SLOWDOWN_BESIDE_WGMMA
         busiest = _slowest("step", mainloop, (mainloop + (turns - 1) * epilogue) / 2) + epilogue / 2
     else:
-        busiest = mainloop + rounds * epilogue
+        # Blocks that split K take one tile each, so every round starts anew.
+        busiest = mainloop + rounds * epilogue + (rounds - 1) * _RESTART * (plan.split_k > 1)
 
     mean_steps = blocks * steps / target.multiprocessors
     power = mean_steps * step.power + (
@@ -231,11 +233,10 @@ def _step(plan: Plan, problem: Problem, target: Target, rows: _Rows) -> _Step:
 
 def _epilogue(plan: Plan, problem: Problem, rows: _Rows) -> float:
     elements = rows.real * plan.tile[1] / problem.parts
-    store = "held" if plan.held_squares else "staged" if plan.staging_buffers else "direct"
     # Without swap_ab, the columns past the last multiple of 64 are stored directly.
     columns = plan.tile[1] // problem.parts
-    direct = 0 if plan.swap_ab else columns % 64 / columns
-    rate = 1 / ((1 - direct) / _STORE_RATE[store] + direct / _STORE_RATE["direct"])
+    direct = 1 if not plan.staging_buffers else 0 if plan.swap_ab else columns % 64 / columns
+    rate = 1 / ((1 - direct) / _STORE_RATE["staged"] + direct / _STORE_RATE["direct"])
     each = problem.result_bytes / rate + problem.epilogue_cost / 128 * _PER_INSTRUCTION
     each += 2 * problem.tile_arrays / _INPUT_RATE["staged" if plan.tile_inputs else "direct"]
     fixed = _TILE[plan.backend] + _TRADE * trades_halves(plan, problem)

@@ -129,6 +129,17 @@ def test_only_arrays_that_tma_can_load_go_through_the_stages(changes, expected):
     assert plan.tile_inputs == expected
 
 
+@pytest.mark.parametrize(
+    ("m", "groups", "streams"), [(64, 1, True), (256, 16, True), (1024, 16, False)]
+)
+def test_w_is_streamed_only_if_a_busy_group_would_fit_one_tile(m, groups, streams):
+    problem = dataclasses.replace(DENSE, operation="grouped", m=m, groups=groups)
+    assert (
+        planner.choose(problem, H100, Config(backend="sm90", tile=(64, 128, 64))).streams_w
+        == streams
+    )
+
+
 def test_rows_of_more_than_one_square_are_not_held():
     config = Config(backend="sm90", tile=(128, 256, 64), swap_ab=False, split_k=1)
     assert planner.choose(DENSE, H100, config).held_squares
