@@ -27,7 +27,7 @@ uint64_t counter_seal() {
 }  // namespace
 
 ffi::Error ProductCall::set_operand(const Buffer& buffer, const OperandSignature& operand,
-                                    Matrices& matrices, TensorMap& map, int& extent, int& depth) {
+                                    Matrices& matrices, int& extent, int& depth) {
   JG_RETURN_IF_ERROR(buffer.check(s_.element, 2));
   const int row_bytes = buffer.columns() * size_of(s_.element);
   JG_REQUIRE(row_bytes % 16 == 0, buffer, " must have rows of a multiple of 16 bytes");
@@ -44,22 +44,32 @@ ffi::Error ProductCall::set_operand(const Buffer& buffer, const OperandSignature
   }
   extent = operand.k_major ? rows : buffer.columns();
   depth = operand.k_major ? buffer.columns() : rows;
+  return ffi::Error::Success();
+}
+
+ffi::Error ProductCall::set_maps(const Buffer& buffer, const OperandSignature& operand, int extent,
+                                 OperandMaps& maps) {
   if (operand.box_rows == 0) return ffi::Error::Success();
-  return encode_tensor_map(map, view_of(buffer, s_.element), operand.box_rows);
+  const auto encode = [&](TensorMap& map, int rows) {
+    return rows ? encode_tensor_map(map, view_of(buffer, s_.element), rows) : ffi::Error::Success();
+  };
+  JG_RETURN_IF_ERROR(encode(maps.whole, operand.box_rows));
+  JG_RETURN_IF_ERROR(encode(maps.short_box, operand.has_short_box ? kShortBoxRows : 0));
+  return encode(maps.edge, operand.has_edge ? extent % operand.box_rows : 0);
 }
 
 ffi::Error ProductCall::set_operands(const Buffer& x, const Buffer& w) {
   x_ = x, w_ = w;
   int w_extent, w_depth;
-  JG_RETURN_IF_ERROR(set_operand(x, s_.x, p_.x, p_.x_map, p_.m, p_.k));
-  JG_RETURN_IF_ERROR(set_operand(w, s_.w, p_.w, p_.w_map, w_extent, w_depth));
+  JG_RETURN_IF_ERROR(set_operand(x, s_.x, p_.x, p_.m, p_.k));
+  JG_RETURN_IF_ERROR(set_operand(w, s_.w, p_.w, w_extent, w_depth));
   JG_REQUIRE(p_.k == w_depth, x, " and ", w, " must have the same K");
   JG_REQUIRE(s_.parts == 1 || w_extent % (s_.w.k_major ? 2 : 16) == 0, w,
              " must have two aligned halves");
   p_.n = w_extent / s_.parts;
   JG_REQUIRE(s_.last_plane_start < p_.n, w, " must have a column in every plane");
-  if (s_.x_tail_rows == 0) return ffi::Error::Success();
-  return encode_tensor_map(p_.x_tail_map, view_of(x, s_.element), s_.x_tail_rows);
+  JG_RETURN_IF_ERROR(set_maps(x, s_.x, p_.m, p_.x_maps));
+  return set_maps(w, s_.w, p_.n, p_.w_maps);
 }
 
 ffi::Error ProductCall::set_scales(const Buffer& x_scales, const Buffer& w_scales, int block_n) {

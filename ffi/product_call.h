@@ -30,7 +30,9 @@ class ProductCall {
 
  private:
   ffi::Error set_operand(const Buffer& buffer, const OperandSignature& operand, Matrices& matrices,
-                         TensorMap& map, int& extent, int& depth);
+                         int& extent, int& depth);
+  ffi::Error set_maps(const Buffer& buffer, const OperandSignature& operand, int extent,
+                      OperandMaps& maps);
   ffi::Error set_groups(const Buffer& bounds, bool are_sizes, bool has_ids, int64_t experts);
   ffi::Error set_input(const InputPort& port, int repeat, Input& input);
   ffi::Error set_output(const OutputPort& port, Output& output);

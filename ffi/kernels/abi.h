@@ -15,6 +15,7 @@ constexpr int kSwizzleBytes = 128;
 // Results leave through shared memory in squares of this many 16-bit elements a side.
 constexpr int kStagingSide = 64;
 constexpr int kSquareBytes = kStagingSide * kSwizzleBytes;
+constexpr int kShortBoxRows = 16;
 // The extent of a tensor map's row axis: see tensor_map.cc.
 constexpr int kTmaRowSpan = 1 << 30;
 
@@ -103,7 +104,8 @@ constexpr int staged_values(const Ports& ports) {
 struct OperandSignature {
   bool k_major;
   bool gathered;
-  int box_rows;  // 0 unless TMA loads it
+  int box_rows;                  // 0 unless TMA loads it
+  bool has_short_box, has_edge;  // see OperandMaps
 };
 
 struct Signature {
@@ -124,7 +126,6 @@ struct Signature {
   int staged_rows;  // of the boxes that TMA stores; 0 if it stores none
   bool claims_tiles;
   OperandSignature x, w;
-  int x_tail_rows;  // of the short boxes that end a tile of x; 0 if there are none
   Ports ports;
 };
 
@@ -132,6 +133,13 @@ struct Signature {
 
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
+};
+
+// An operand as seen through boxes of three heights.
+struct OperandMaps {
+  TensorMap whole;
+  TensorMap short_box;  // of kShortBoxRows
+  TensorMap edge;       // of the rows that whole boxes leave over in a matrix, if any
 };
 
 // A stack of row-major matrices.
@@ -188,7 +196,6 @@ struct TileCounts {
 };
 
 struct Params {
-  TensorMap x_map, x_tail_map, w_map, staged_maps[kMaxStagedValues], input_maps[kMaxTileInputs];
   Matrices x, w;
   int m, n, k;  // n counts the result's columns: half of w's if gated
   Groups groups;
@@ -200,6 +207,8 @@ struct Params {
   Batch batch, summed;
   Input inputs[kMaxInputs];
   float constants[kMaxConstants];
+  OperandMaps x_maps, w_maps;
+  TensorMap staged_maps[kMaxStagedValues], input_maps[kMaxTileInputs];
 };
 
 // ---- What the small kernels around the products are launched with. ----

@@ -34,9 +34,18 @@ struct Config : Plan {
                         box_rows(Plan::kTileM, Plan::kClusterN, kXByTma)>;
   using W = OperandTile<Plan::kElement, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
                         box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false)>;
-  // TMA makes rows of zeros far more slowly than it loads rows, so a tile ends in short boxes.
-  static constexpr int kXTailRows =
-      kXByTma && X::kKMajor && X::kBoxRows > 16 && X::kBoxRows % 16 == 0 ? 16 : 0;
+  static constexpr OperandSignature kX = {
+      .k_major = X::kKMajor,
+      .gathered = Plan::kGatherX,
+      .box_rows = kXByTma ? X::kBoxRows : 0,
+      .has_short_box =
+          kXByTma && X::kKMajor && X::kBoxRows > kShortBoxRows&& X::kBoxRows % kShortBoxRows == 0,
+      .has_edge = X::kKMajor};
+  static constexpr OperandSignature kW = {.k_major = W::kKMajor,
+                                          .gathered = Plan::kGatherW,
+                                          .box_rows = kWByTma ? W::kBoxRows : 0,
+                                          .has_short_box = false,
+                                          .has_edge = W::kKMajor && Plan::Planes::kCount == 1};
   // The rows of the result in one TMA store: a warp's own, or a whole chunk's if swapped.
   static constexpr int kStagedRows = Plan::kSwap ? kStagingSide : 16;
   static constexpr int kStageBytes = X::kBytes + W::kBytes;
@@ -89,9 +98,8 @@ struct Config : Plan {
         .last_plane_start = Plan::Planes::kLastStart,
         .staged_rows = Plan::kStagingBuffers > 0 ? kStagedRows : 0,
         .claims_tiles = Plan::kClaimsTiles,
-        .x = {Plan::kXKMajor, Plan::kGatherX, kXByTma ? X::kBoxRows : 0},
-        .w = {Plan::kWKMajor, Plan::kGatherW, kWByTma ? W::kBoxRows : 0},
-        .x_tail_rows = kXTailRows,
+        .x = kX,
+        .w = kW,
         .ports = Fusion::kPorts,
     };
   }

@@ -19,10 +19,11 @@ class PairLoader {
     if (C::rank() == C::leader()) ptx::mbarrier_arrive_expecting(barrier, 2 * C::kStageBytes);
     barrier = ptx::in_block(barrier, C::leader());
     const int rank_a = C::rank() % C::kClusterA, rank_b = C::rank() / C::kClusterA;
-    load_boxes<typename C::A, C::kClusterB, C::kClusterA>(C::kSwap ? p.w_map : p.x_map, a_, k,
-                                                          stage + C::kOffsetA, barrier, rank_b);
-    load_boxes<typename C::HeldB, C::kClusterA / 2, 2>(C::kSwap ? p.x_map : p.w_map, b_, k,
-                                                       stage + C::kOffsetB, barrier, rank_a / 2);
+    load_boxes<typename C::A, C::kClusterB, C::kClusterA>(
+        C::kSwap ? p.w_maps.whole : p.x_maps.whole, a_, k, stage + C::kOffsetA, barrier, rank_b);
+    load_boxes<typename C::HeldB, C::kClusterA / 2, 2>(C::kSwap ? p.x_maps.whole : p.w_maps.whole,
+                                                       b_, k, stage + C::kOffsetB, barrier,
+                                                       rank_a / 2);
   }
 
  private:

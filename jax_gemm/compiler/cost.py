@@ -49,7 +49,6 @@ _PER_INSTRUCTION = 0.549
 
 _QUEUEING = 0.0776  # how many stages' loads a load waits for
 _WIDE_GATHER = 0.688  # what a gather costs on four copying warps, as a share of its cost on two
-_ZEROS = 16.2  # the boxes that TMA could load while it makes 16 rows of zeros
 _END_STEPS = 9.97  # that nothing overlaps: the first stage's load and the last one's product
 _TAIL = 0.589  # the share of a ragged product's last tile that finds memory idle
 _MMA_SPEED = 0.743  # as a share of wgmma's
@@ -77,7 +76,7 @@ class _Rows(NamedTuple):
     tiles: float
     real: float
     multiplied: float
-    boxes: float  # that TMA loads for each 128 bytes of K, or their cost in rows of zeros
+    boxes: float  # that TMA loads for each 128 bytes of K
 
 
 class _Step(NamedTuple):
@@ -139,9 +138,12 @@ def _slowest(level: str, *times: float) -> float:
 
 
 def _usable_multiprocessors(plan: Plan, target: Target) -> int:
-    """A cluster lies within one processing cluster of the chip, so large ones leave gaps."""
-    usable = target.multiprocessors if plan.cluster_size <= 2 else target.multiprocessors * 10 // 11
-    return max(usable // plan.cluster_size, 1) * plan.cluster_size
+    """A cluster lies within one of the chip's groups of about 16, so large ones leave gaps."""
+    size = plan.cluster_size
+    if size <= 2:
+        return max(target.multiprocessors // size, 1) * size
+    sixteens, rest = divmod(target.multiprocessors * 10 // 11, 16)
+    return max(sixteens * (16 // size) + rest // size, 1) * size
 
 
 @functools.lru_cache(maxsize=64)
@@ -163,8 +165,10 @@ def _rows(sizes: tuple[tuple[int, float], ...], height: int, sharers: int, step:
         share = ceil_div(size, down * sharers * step) * step
         if len(sizes) == 1:
             # Tiles that are dealt out in turn keep the pace of the fullest.
-            boxes = max(_boxes(min(share, size), height), _boxes(size % share, height))
-            return _Rows(down, min(share, size), share, boxes)
+            if share >= size:
+                return _Rows(down, size, share, ceil_div(size, 64) if height % 64 == 0 else 1)
+            boxes = max(_boxes(share, height), _boxes(size % share, height))
+            return _Rows(down, share, share, boxes)
         tiles += count * down
         real += count * size
         boxes += count * (size // share * _boxes(share, height) + _boxes(size % share, height))
@@ -177,12 +181,10 @@ def _rows(sizes: tuple[tuple[int, float], ...], height: int, sharers: int, step:
 
 
 def _boxes(rows: int, height: int) -> float:
-    """Follows ffi/kernels/loader/tma.cuh, which ends a tile in short boxes or in zeros."""
+    """Follows ffi/kernels/loader/tma.cuh, which ends a tile in short boxes or a whole one."""
     box = 4 if height % 64 == 0 else ceil_div(height, 16)
     whole, rest = divmod(ceil_div(rows, 16), box)
-    is_short = 2 * rest <= box
-    zeros = -rows % 16 / 16 + (0 if is_short else box - rest)
-    return whole + (rest if is_short else 1) + zeros * _ZEROS
+    return whole + (rest if 2 * rest <= box else 1)
 
 
 def _steps(plan: Plan, problem: Problem) -> float:

@@ -56,10 +56,12 @@ struct OperandTile {
     return i % kPanels * kPanelBytes + i / kPanels * kBoxBytes;
   }
 
+  // Where a box starts along m or n.
+  static constexpr int origin(int i) { return kKMajor ? i / kPanels * kBoxRows : i * kRowElements; }
+
   static JG_DEVICE Box box(int i, const Source& source, int k) {
-    const int origin = kKMajor ? i / kPanels * kBoxRows : i * kRowElements;
-    const int position = source.extent.begin + origin % kPartExtent;
-    const int part_start = origin / kPartExtent * source.part_stride;
+    const int position = source.extent.begin + origin(i) % kPartExtent;
+    const int part_start = origin(i) / kPartExtent * source.part_stride;
     if constexpr (kKMajor) {
       return {source.first_row + part_start + position,
               clamp(source.extent.end - position, 0, kBoxRows), k + i % kPanels * kRowElements};

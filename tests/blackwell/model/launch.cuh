@@ -23,7 +23,7 @@ struct Modelled {
     fill(block().cells, sizeof(Block::cells), kNan);
     fill(&shared_memory<char>(), dynamic_smem_size() - kOwnSharedBytes, kNan);
     if (threadIdx.x == 0) {
-      block().x_map = &p.x_map;
+      block().x_map = &p.x_maps.whole;
       block().x_box_bytes = kSignature.x.box_rows * kSwizzleBytes;
       block().w_box_bytes = kSignature.w.box_rows * kSwizzleBytes;
       ptx::mbarrier_init(landing_barrier(), 1);
