@@ -23,48 +23,49 @@ from jax_gemm.compiler.problem import Problem
 from jax_gemm.compiler.target import Target
 
 # Bytes in a cycle, for one multiprocessor.
-_SHARED_RATE = 170.0
-_LOAD_RATE = {"sm90": 583.0, "mma": 37.0}
-_STORE_RATE = {"staged": 51.6, "direct": 2.82}
-_INPUT_RATE = {"staged": 32.8, "direct": 3.77}
-_L2_RATE = 157.0  # when all load at once
+_SHARED_RATE = 191.0
+_LOAD_RATE = {"sm90": 185.0, "mma": 73.2}
+_STORE_RATE = {"staged": 48.7, "direct": 2.05}
+_INPUT_RATE = {"staged": 38.7, "direct": 5.63}
+_L2_RATE = 79.3  # when all load at once
 
 # Cycles.
-_START = {"sm90": 2380.0, "mma": 1160.0}
-_STEP = {"sm90": 207.0, "mma": 148.0}
-_TILE = {"sm90": 1120.0, "mma": 2100.0}
-_LOAD_LATENCY = 1460.0
-_PROMOTION_LATENCY = 63.8
-_SPLIT = 2500.0
-_RESTART = 5560.0
-_MULTICAST = 5850.0
-_TRADE = 2310.0
+_START = {"sm90": 2480.0, "mma": 1320.0}
+_STEP = {"sm90": 245.0, "mma": 332.0}
+_TILE = {"sm90": 865.0, "mma": 2920.0}
+_LOAD_LATENCY = 1560.0
+_PROMOTION_LATENCY = 16.2
+_SPLIT = 1130.0
+_RESTART = 6480.0
+_MULTICAST = 4020.0
+_TRADE = 1510.0
 
 # Cycles for each of something.
-_PER_SCALED_ROW = 1.1
-_PER_BOX = 8.88
-_PER_PROMOTION = {"plain": 0.135, "swapped": 3.99}
-_PER_SUMMED_BYTE = 0.161
-_PER_INSTRUCTION = 0.549
+_PER_SCALED_ROW = 1.09
+_PER_BOX = 7.71
+_PER_ZERO_ROW = 7.62
+_PER_PROMOTION = {"plain": 0.149, "swapped": 4.37}
+_PER_SUMMED_BYTE = 0.201
+_PER_INSTRUCTION = 0.496
 
-_QUEUEING = 0.0776  # how many stages' loads a load waits for
-_WIDE_GATHER = 0.688  # what a gather costs on four copying warps, as a share of its cost on two
-_END_STEPS = 9.97  # that nothing overlaps: the first stage's load and the last one's product
-_TAIL = 0.589  # the share of a ragged product's last tile that finds memory idle
-_MMA_SPEED = 0.743  # as a share of wgmma's
-_SLOWDOWN_BESIDE_WGMMA = 3.12  # of an epilogue in ping-pong
+_QUEUEING = 0.082  # how many stages' loads a load waits for
+_WIDE_GATHER = 0.645  # what a gather costs on four copying warps, as a share of its cost on two
+_END_STEPS = 4.92  # that nothing overlaps: the first stage's load and the last one's product
+_TAIL = 0.455  # the share of a ragged product's last tile that finds memory idle
+_MMA_SPEED = 0.56  # as a share of wgmma's
+_SLOWDOWN_BESIDE_WGMMA = 2.93  # of an epilogue in ping-pong
 # What work costs in power, as the cycles that the chip loses to it.
 _POWER = {
-    "multiply": 0.455,
-    "shared": 0.408,
-    "l2": 0.528,
-    "promotion": 1.24,
-    "gather": 1.81,
-    "idle": 0.253,
+    "multiply": 0.227,
+    "shared": 0.567,
+    "l2": 0.266,
+    "promotion": 1.51,
+    "gather": 1.94,
+    "idle": 0.216,
 }
 # The shares by which these slow memory down. Short runs are of 128 bytes.
-_MEMORY = {"cached": 0.258, "short runs": 0.0502, "megabyte in flight": 0.0137}
-_SHARPNESS = {"step": 4.29, "product": 2.1}  # of the soft maximum
+_MEMORY = {"cached": 0.137, "short runs": 0.0102, "megabyte in flight": 0.00725}
+_SHARPNESS = {"step": 4.36, "product": 2.62}  # of the soft maximum
 
 # The sizes of groups, relative to their mean: each stands for a fifth of them.
 _GROUP_SIZES = (0.47, 0.69, 0.89, 1.16, 1.79)
@@ -77,6 +78,7 @@ class _Rows(NamedTuple):
     real: float
     multiplied: float
     boxes: float  # that TMA loads for each 128 bytes of K
+    zeros: int = 0  # rows past the end of x that TMA makes for the last tile
 
 
 class _Step(NamedTuple):
@@ -165,13 +167,15 @@ def _rows(sizes: tuple[tuple[int, float], ...], height: int, sharers: int, step:
         share = ceil_div(size, down * sharers * step) * step
         if len(sizes) == 1:
             # Tiles that are dealt out in turn keep the pace of the fullest.
-            if share >= size:
-                return _Rows(down, size, share, ceil_div(size, 64) if height % 64 == 0 else 1)
-            boxes = max(_boxes(share, height), _boxes(size % share, height))
-            return _Rows(down, share, share, boxes)
+            last = (size - 1) % share + 1
+            boxes, span = _boxes(last, height, size)
+            boxes = max(boxes, _boxes(min(share, size), height, size)[0])
+            return _Rows(down, min(share, size), share, boxes, zeros=span - last)
         tiles += count * down
         real += count * size
-        boxes += count * (size // share * _boxes(share, height) + _boxes(size % share, height))
+        boxes += count * (
+            size // share * _boxes(share, height)[0] + _boxes(size % share, height)[0]
+        )
         multiplied += count * ceil_div(size, step) * step
         if sharers > 1:
             # So does a cluster, in part: its idle blocks save only power.
@@ -180,11 +184,15 @@ def _rows(sizes: tuple[tuple[int, float], ...], height: int, sharers: int, step:
     return _Rows(tiles, real / blocks, multiplied / blocks, boxes / blocks)
 
 
-def _boxes(rows: int, height: int) -> float:
-    """Follows ffi/kernels/loader/tma.cuh, which ends a tile in short boxes or a whole one."""
-    box = 4 if height % 64 == 0 else ceil_div(height, 16)
-    whole, rest = divmod(ceil_div(rows, 16), box)
-    return whole + (rest if 2 * rest <= box else 1)
+def _boxes(rows: int, height: int, matrix_rows: int = 0) -> tuple[int, int]:
+    """The boxes that load a tile's rows, and the rows they span: see ffi/kernels/loader/tma.cuh."""
+    box = 64 if height % 64 == 0 else height
+    if rows % box == matrix_rows % box:
+        return ceil_div(rows, box), rows
+    whole, rest = divmod(ceil_div(rows, 16) * 16, box)
+    if 2 * rest > box:
+        return whole + 1, (whole + 1) * box
+    return whole + rest // 16, whole * box + rest
 
 
 def _steps(plan: Plan, problem: Problem) -> float:
@@ -208,7 +216,8 @@ def _step(plan: Plan, problem: Problem, target: Target, rows: _Rows) -> _Step:
     load = (rows.real + n) * row_bytes / _LOAD_RATE[plan.backend]
 
     w_boxes = problem.parts if problem.w_k_major else n / 64
-    boxes = (rows.boxes / plan.cluster[1] + w_boxes) * row_bytes / 128
+    boxes = rows.boxes / plan.cluster[1] + w_boxes
+    tma = (boxes * _PER_BOX + rows.zeros * _PER_ZERO_ROW) * row_bytes / 128
     waited = _STEP[plan.backend] + (0 if is_wgmma else multiply + shared)
     promotion = 0.0
     if problem.scale_block:
@@ -226,7 +235,7 @@ def _step(plan: Plan, problem: Problem, target: Target, rows: _Rows) -> _Step:
         gathered = (plan.tile[0] if problem.gathered == "x" else n) * row_bytes / 64
         work["gather"] = gathered * (_WIDE_GATHER if copying_warps(plan, problem) > 2 else 1)
     return _Step(
-        occupied=_slowest("step", multiply, shared, load + is_wgmma * boxes * _PER_BOX),
+        occupied=_slowest("step", multiply, shared, load + is_wgmma * tma),
         waited=_slowest("step", waited, (_LOAD_LATENCY + load * _QUEUEING) / (plan.stages - 1)),
         l2=l2_bytes / _L2_RATE,
         power=sum(_POWER[name] * amount for name, amount in work.items()),

@@ -105,7 +105,7 @@ def _tiles(
         rows = min(rows, _MOST_GATHERED_ROWS)
     if backend == "mma" and not is_sole_backend:
         # Beside `sm90` it wins only by starting sooner: with a few 16-bit rows and a short K.
-        if not swap_ab or rows > 16 or problem.k > 1024 or problem.scale_block:
+        if not swap_ab or rows > 16 or problem.k > 256 or problem.scale_block:
             return []
         heights, widths = (16,), (32, 48, 64)
     tallest = min((height for height in heights if height >= rows), default=heights[-1])
@@ -144,9 +144,8 @@ def _teams(
     ]
     for split_k in _options(config.split_k, splits):
         clusters = [(1, 1)]
-        if backend == "sm90" and split_k == 1 and m + n >= 192:
-            # Pairs along N serve where tiles do not pair up along M.
-            clusters += [(2, 1), (1, 2)] if problem.operation != "batched" else [(2, 1)]
+        if backend == "sm90" and split_k == 1:
+            clusters += _pairs(m, n, problem)
         in_scratch = split_k > (MAX_CLUSTER if target.has_clusters else 1)
         for cluster in _options(config.cluster, clusters):
             yield {
@@ -154,6 +153,14 @@ def _teams(
                 "cluster": cluster,
                 "sums_in_scratch": in_scratch and backend == "mma",
             }
+
+
+def _pairs(m: int, n: int, problem: Problem) -> list[tuple[int, int]]:
+    """The clusters in which a tile may gain by multicast."""
+    if problem.operation == "batched":
+        return [(2, 1)] if m * n >= 128 * 160 else []
+    # Pairs along N serve where tiles do not pair up along M.
+    return [(2, 1), (1, 2)] if m + n >= 192 else []
 
 
 def _layouts(

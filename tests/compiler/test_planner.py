@@ -140,6 +140,12 @@ def test_w_is_streamed_only_if_a_busy_group_would_fit_one_tile(m, groups, stream
     )
 
 
+def test_a_split_does_not_count_on_more_clusters_than_the_gpu_holds():
+    """Forty clusters of three blocks seem to fit on an H100, and take two rounds."""
+    plan = planner.choose(dataclasses.replace(DENSE, m=3, n=40 * 64, k=9728), H100, Config())
+    assert (plan.split_k, plan.tile[1]) != (3, 64)
+
+
 def test_rows_of_more_than_one_square_are_not_held():
     config = Config(backend="sm90", tile=(128, 256, 64), swap_ab=False, split_k=1)
     assert planner.choose(DENSE, H100, config).held_squares
