@@ -45,10 +45,6 @@ struct Chunk {
   JG_DEVICE int column_of(int i) const { return column + (C::kSwap ? along_a(i) : along_b(i)); }
 
   JG_DEVICE bool empty() const { return row >= row_end || column >= column_end; }
-  // Unless swapped, a warp holds whole rows, and finishes them without the others.
-  JG_DEVICE bool empty_for_warp() const {
-    return empty() || (!C::kSwap && row + uniform(Unit<C>::warp_a()) >= row_end);
-  }
   JG_DEVICE bool has_row(int i) const { return row_of(i) < row_end; }
   JG_DEVICE bool has_column(int i) const {
     return column_of(i) < column_end && (C::Planes::kCount == 1 || column_of(i) >= column_begin);

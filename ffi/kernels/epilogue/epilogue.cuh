@@ -25,7 +25,7 @@ class Epilogue {
       const auto chunk = Chunk<C>::of(p, work, unit, kIndex);
       ChunkInputs<C> inputs(p, chunk, work.group);
       if constexpr (C::kTileInputs > 0) inputs.template read_tiles<kBlocks>(unit, with_next_stage);
-      if (chunk.empty_for_warp()) return;
+      if (chunk.empty() || (C::kStagingBuffers > 0 && staging->has_no_rows(chunk))) return;
 
       const float* gate = &acc[kA][kFirstB * 4];
       const float* up =

@@ -32,6 +32,11 @@ class Staging {
   JG_DEVICE Staging(const Params& p, uint32_t buffers, int barrier_name)
       : p_(p), buffers_(buffers), barrier_name_(barrier_name) {}
 
+  // Such a warp must leave the chunk out.
+  JG_DEVICE bool has_no_rows(const Chunk<C>& chunk) const {
+    return kByWarp && chunk.row + first_row_ >= chunk.row_end;
+  }
+
   // Stores the kBlocks blocks of chunk kIndex from `first_block` on.
   template <int kIndex, int kValue, Type kType, int kBlocks>
   JG_DEVICE void store(const Chunk<C>& chunk, int first_block, const float* values) {
