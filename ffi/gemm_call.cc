@@ -29,9 +29,9 @@ uint64_t counter_init_tag() {
 
 ffi::Error GemmCall::set_operand(const Buffer& buffer, const OperandSignature& operand,
                                  Matrices& matrices, int& mn, int& k) {
-  JG_RETURN_IF_ERROR(buffer.check(s_.element, 2));
+  JG_RETURN_IF_ERROR(buffer.check(operand.stored, 2));
   arguments_.note(buffer);
-  const int row_bytes = buffer.columns() * size_of(s_.element);
+  const int row_bytes = buffer.columns() * size_of(operand.stored);
   JG_REQUIRE(row_bytes % 16 == 0, buffer, " must have rows of a multiple of 16 bytes");
   matrices = {buffer.data(), nullptr, int(buffer.axis(-2)), row_bytes};
 
@@ -44,8 +44,9 @@ ffi::Error GemmCall::set_operand(const Buffer& buffer, const OperandSignature& o
     matrices.row_index = index.data<int>();
     rows = index.columns();
   }
-  mn = operand.k_major ? rows : buffer.columns();
-  k = operand.k_major ? buffer.columns() : rows;
+  const int columns = buffer.columns() * operand.packing;
+  mn = operand.k_major ? rows : columns;
+  k = operand.k_major ? columns : rows;
   return ffi::Error::Success();
 }
 
@@ -53,7 +54,8 @@ ffi::Error GemmCall::set_maps(const Buffer& buffer, const OperandSignature& oper
                               OperandMaps& maps) {
   if (operand.box_rows == 0) return ffi::Error::Success();
   const auto encode = [&](TensorMap& map, int rows) {
-    return rows ? encode_tensor_map(map, view_of(buffer, s_.element), rows) : ffi::Error::Success();
+    return rows ? encode_tensor_map(map, view_of(buffer, operand.stored), rows, operand.box_bytes)
+                : ffi::Error::Success();
   };
   JG_RETURN_IF_ERROR(encode(maps.whole, operand.box_rows));
   JG_RETURN_IF_ERROR(encode(maps.short_box, operand.has_short_box ? kShortBoxRows : 0));
@@ -62,10 +64,12 @@ ffi::Error GemmCall::set_maps(const Buffer& buffer, const OperandSignature& oper
 
 ffi::Error GemmCall::set_operands(const Buffer& x, const Buffer& w) {
   x_ = x, w_ = w;
-  int w_n, w_k;
-  JG_RETURN_IF_ERROR(set_operand(x, s_.x, p_.x, p_.m, p_.k));
-  JG_RETURN_IF_ERROR(set_operand(w, s_.w, p_.w, w_n, w_k));
-  JG_REQUIRE(p_.k == w_k, x, " and ", w, " must have the same K");
+  int x_k, w_n;
+  JG_RETURN_IF_ERROR(set_operand(x, s_.x, p_.x, p_.m, x_k));
+  JG_RETURN_IF_ERROR(set_operand(w, s_.w, p_.w, w_n, p_.k));
+  // x's rows may be padded with zeros where w's need not be, which spares a copy of the weight.
+  const bool is_padded = s_.x.k_major && !s_.w.k_major && x_k == ceil_div(p_.k, 8) * 8;
+  JG_REQUIRE(x_k == p_.k || is_padded, x, " and ", w, " must have the same K");
   const int parts_in_w = s_.pairing == Pairing::kHalves ? 1 : s_.parts;
   JG_REQUIRE(parts_in_w == 1 || w_n % (s_.w.k_major ? 2 : 16) == 0, w,
              " must have two aligned halves");
@@ -74,6 +78,7 @@ ffi::Error GemmCall::set_operands(const Buffer& x, const Buffer& w) {
   JG_REQUIRE(s_.last_plane_start < p_.n, w, " must have a column in every plane");
   JG_RETURN_IF_ERROR(set_maps(x, s_.x, p_.m, p_.x_maps));
   JG_RETURN_IF_ERROR(set_maps(w, s_.w, p_.n, p_.w_maps));
+  JG_RETURN_IF_ERROR(take_weight_scales(p_.scales.w));
 
   Buffer second;
   if (s_.pairing == Pairing::kTerms) {
@@ -82,9 +87,36 @@ ffi::Error GemmCall::set_operands(const Buffer& x, const Buffer& w) {
     JG_RETURN_IF_ERROR(set_maps(second, s_.x, p_.m, p_.x2_maps));
   }
   if (s_.pairing == Pairing::kNone) return ffi::Error::Success();
-  JG_RETURN_IF_ERROR(take_second("the second w", w, s_.element, second));
+  JG_RETURN_IF_ERROR(take_second("the second w", w, s_.w.stored, second));
   p_.w2 = second.data();
-  return set_maps(second, s_.w, p_.n, p_.w2_maps);
+  JG_RETURN_IF_ERROR(set_maps(second, s_.w, p_.n, p_.w2_maps));
+  return take_weight_scales(p_.w2_scales);
+}
+
+ffi::Error GemmCall::take_weight_scales(WeightScales& scales) {
+  const WeightFormat& format = s_.w_format;
+  if (format.code == Code::kNone) return ffi::Error::Success();
+  const int64_t matrices = w_.rows() / p_.w.rows, parts = p_.up_offset ? 2 : 1;
+  const int k_blocks = p_.scales.k_blocks = ceil_div(w_.columns() * s_.w.packing, format.block_k);
+  const int n_blocks = p_.scales.n_blocks =
+      format.is_packed()
+          ? parts * ceil_div(p_.w.rows / parts, kPackedScaleColumns) * kPackedScaleColumns
+          : ceil_div(p_.w.rows, format.block_n);
+
+  const auto take = [&](const char* name, Type type, int rows, int columns, const char*& data) {
+    Buffer buffer;
+    JG_RETURN_IF_ERROR(arguments_.take(name, buffer));
+    JG_RETURN_IF_ERROR(buffer.check(type, 2, format.is_packed() ? 16 : 4));
+    data = buffer.data();
+    return buffer.check_size(matrices * rows, columns);
+  };
+  if (!format.is_packed()) return take("w's scales", Type::kF32, n_blocks, k_blocks, scales.values);
+  JG_RETURN_IF_ERROR(take("w's scales", format.scale, k_blocks, n_blocks, scales.values));
+  if (format.has_zeros) {
+    JG_RETURN_IF_ERROR(take("w's zeros", Type::kU8, k_blocks, n_blocks, scales.zeros));
+  }
+  return format.has_multiplier ? take("w's multiplier", Type::kF32, 1, n_blocks, scales.multiplier)
+                               : ffi::Error::Success();
 }
 
 ffi::Error GemmCall::take_second(const char* name, const Buffer& first, Type type, Buffer& second) {
@@ -96,10 +128,14 @@ ffi::Error GemmCall::take_second(const char* name, const Buffer& first, Type typ
 
 ffi::Error GemmCall::set_scales(const Buffer& x_scales, const Buffer& w_scales, int block_n) {
   JG_REQUIRE(s_.scale_block > 0, "the kernel takes no scales");
-  JG_REQUIRE(block_n == 64 || block_n == 128, "block_n must be 64 or 128, got ", block_n);
+  JG_REQUIRE(block_n == 1 || block_n == 64 || block_n == 128, "block_n must be 1, 64 or 128, got ",
+             block_n);
   arguments_.note(x_scales), arguments_.note(w_scales);
-  p_.scales = {x_scales.data<float>(), w_scales.data<float>(), int(ceil_div(p_.k, s_.scale_block)),
-               int(ceil_div(p_.w.rows, block_n)), block_n};
+  p_.scales = {x_scales.data<float>(),
+               {w_scales.data()},
+               int(ceil_div(p_.k, s_.scale_block)),
+               int(ceil_div(p_.w.rows, block_n)),
+               __builtin_ctz(block_n)};
   JG_RETURN_IF_ERROR(x_scales.check_size(x_.rows(), p_.scales.k_blocks));
   JG_RETURN_IF_ERROR(
       w_scales.check_size(w_.rows() / p_.w.rows * p_.scales.n_blocks, p_.scales.k_blocks));
@@ -107,7 +143,7 @@ ffi::Error GemmCall::set_scales(const Buffer& x_scales, const Buffer& w_scales, 
   if (s_.pairing == Pairing::kNone) return ffi::Error::Success();
   Buffer second;
   JG_RETURN_IF_ERROR(take_second("the second w's scales", w_scales, Type::kF32, second));
-  p_.w2_scales = second.data<float>();
+  p_.w2_scales = {second.data()};
   return ffi::Error::Success();
 }
 
@@ -207,7 +243,7 @@ ffi::Error GemmCall::set_output(const OutputPort& port, Output& output) {
 
 ffi::Error GemmCall::set_fusion(ffi::Span<const int32_t> repeats, ffi::Span<const float> constants,
                                 int padding) {
-  JG_REQUIRE(padding >= 0 && padding < std::min(p_.n, 8), "padding is out of range: ", padding);
+  JG_REQUIRE(padding >= 0 && padding < std::min(p_.n, 16), "padding is out of range: ", padding);
   p_.unpadded_n = p_.n - padding;
   JG_REQUIRE(repeats.size() >= size_t(s_.ports.input_count),
              "repeats must have an entry for each epilogue operand");

@@ -13,7 +13,8 @@ class GemmCall {
   GemmCall(const Launcher& launcher, ffi::RemainingArgs arguments, ffi::RemainingRets results)
       : launcher_(launcher), s_(launcher.signature()), arguments_(arguments), results_(results) {}
 
-  // Takes the row indices of an operand that is gathered, and then any second operands.
+  // Takes the row indices of an operand that is gathered, a weight-only w's scales, and then any
+  // second operands with theirs.
   ffi::Error set_operands(const Buffer& x, const Buffer& w);
   // For FP8 kernels, and for them alone. Takes a second w's scales.
   ffi::Error set_scales(const Buffer& x_scales, const Buffer& w_scales, int block_n);
@@ -33,6 +34,7 @@ class GemmCall {
  private:
   ffi::Error set_operand(const Buffer& buffer, const OperandSignature& operand, Matrices& matrices,
                          int& mn, int& k);
+  ffi::Error take_weight_scales(WeightScales& scales);
   ffi::Error take_second(const char* name, const Buffer& first, Type type, Buffer& second);
   ffi::Error set_maps(const Buffer& buffer, const OperandSignature& operand, int mn,
                       OperandMaps& maps);

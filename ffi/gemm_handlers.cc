@@ -1,5 +1,6 @@
 // The typed handlers of the GEMMs. Arguments that depend on the kernel follow the fixed ones: row
-// indices, second operands, a second w's scales, expert ids, then the epilogue's operands.
+// indices, a weight-only w's scales, second operands, a second w's scales, expert ids, then the
+// epilogue's operands.
 //
 // Dgrad, and a dense wgrad, use the forward handlers with other operand layouts. Only the grouped
 // wgrad needs its own, because its groups divide K.

@@ -9,20 +9,20 @@ namespace jax_gemm {
 //
 // A fourth axis, always at S, subtracts the S rows: its stride wraps the address around 2^64.
 // Moving the base instead would fault, since loads that fall off an axis still touch the base.
-ffi::Error encode_tensor_map(TensorMap& map, const MatrixView& matrix, int box_rows) {
-  constexpr int kNotInterleaved = 0, kSwizzle128 = 3, kPromote256 = 3;
-  constexpr int kFillZero = 0;
+ffi::Error encode_tensor_map(TensorMap& map, const MatrixView& matrix, int box_rows, int box_bytes) {
+  constexpr int kNotInterleaved = 0, kPromote256 = 3, kFillZero = 0;
+  const int swizzle = box_bytes / 64 + 1;  // 1, 2 and 3 span 32, 64 and 128 bytes
   const int unsigned_type = size_of(matrix.type) / 2;  // 0, 1 and 2 are uint8, uint16 and uint32
   const uint64_t row_bytes = matrix.row_bytes;
   constexpr uint64_t kWrap = (uint64_t{1} << 63) / kTmaRowSpan * 2;
   const uint64_t sizes[] = {uint64_t(matrix.columns), kTmaRowSpan, uint64_t(matrix.rows) + 1,
                             kTmaRowSpan + 1};
   const uint64_t strides[] = {row_bytes, row_bytes, kWrap - row_bytes};
-  const uint32_t box[] = {uint32_t(kSwizzleBytes / size_of(matrix.type)), uint32_t(box_rows), 1, 1};
+  const uint32_t box[] = {uint32_t(box_bytes / size_of(matrix.type)), uint32_t(box_rows), 1, 1};
   const uint32_t steps[] = {1, 1, 1, 1};
   return cuda::check(cuda::driver().encode_tensor_map(
                          &map, unsigned_type, 4, const_cast<void*>(matrix.data), sizes, strides,
-                         box, steps, kNotInterleaved, kSwizzle128, kPromote256, kFillZero),
+                         box, steps, kNotInterleaved, swizzle, kPromote256, kFillZero),
                      "encode a tensor map");
 }
 

@@ -115,10 +115,28 @@ enum class Pairing {
   kTerms,   // there is a second x too, and the result is the sum of two GEMMs
 };
 
+enum class Code { kNone, kE4M3, kE2M1, kUint4 };
+
+// The side of a scale block that spans its axis.
+constexpr int kWholeAxis = 1 << 30;
+
+// How a weight-only GEMM's w is stored. An element is worth (code - zero) * scale * multiplier.
+struct WeightFormat {
+  Code code;             // kNone in any other GEMM
+  Type scale;            // kU8 is E8M0
+  int block_n, block_k;  // along w's stored axes
+  bool has_zeros, has_multiplier;
+
+  // Whether it has four codes in each 16-bit word, and its scales transposed.
+  constexpr bool is_packed() const { return code == Code::kE2M1 || code == Code::kUint4; }
+};
+
 struct OperandSignature {
+  Type stored;
+  int packing;  // the values in one stored element
   bool k_major;
   bool gathered;
-  int box_rows;                  // 0 unless TMA loads it
+  int box_rows, box_bytes;       // no rows unless TMA loads it
   bool has_short_box, has_edge;  // see OperandMaps
 };
 
@@ -141,6 +159,7 @@ struct Signature {
   int store_box_rows;  // 0 if TMA stores nothing
   bool dynamic_scheduler;
   OperandSignature x, w;
+  WeightFormat w_format;
   Ports ports;
 };
 
@@ -184,12 +203,20 @@ struct Groups {
   bool are_sizes;
 };
 
+// FP8's are float32 [matrices, n_blocks, k_blocks]. A packed weight's are [matrices, k_blocks,
+// n_blocks], where each part of a row is padded to kPackedScaleColumns, and so are the others.
+struct WeightScales {
+  const char *values, *zeros, *multiplier;
+};
+
+constexpr int kPackedScaleColumns = 16;
+
 struct BlockScales {
   const float* x;  // [rows of x, k_blocks]
-  const float* w;  // [matrices of w, n_blocks, k_blocks]
+  WeightScales w;
   int k_blocks;
   int n_blocks;
-  int block_n;
+  int block_n_log2;  // for an FP8 GEMM
 };
 
 struct Input {
@@ -232,7 +259,7 @@ struct Params {
 // only the base, since every byte of parameters adds to a launch's latency.
 struct PairedParams : Params {
   const char *x2, *w2;
-  const float* w2_scales;
+  WeightScales w2_scales;
   OperandMaps x2_maps, w2_maps;
 };
 

@@ -24,6 +24,18 @@ float max(float, float) = delete;
 constexpr int min(int a, int b) { return a < b ? a : b; }
 constexpr int max(int a, int b) { return a > b ? a : b; }
 constexpr int clamp(int a, int low, int high) { return min(max(a, low), high); }
+constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
+
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Choice {
+  using Chosen = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Choice<false, IfTrue, IfFalse> {
+  using Chosen = IfFalse;
+};
+template <bool kCondition, class IfTrue, class IfFalse>
+using Conditional = typename Choice<kCondition, IfTrue, IfFalse>::Chosen;
 
 // Calls body.operator()<i>() for each i below kCount.
 template <int kCount, class Body>
@@ -86,9 +98,11 @@ JG_DEVICE SharedStorage& dynamic_smem() {
   return *reinterpret_cast<SharedStorage*>(bytes);
 }
 
-// The offset of a row's 16-byte chunk under the 128-byte swizzle, which avoids bank conflicts.
+// The offset of a row's 16-byte chunk under the swizzle mode for rows of 32, 64 or 128 bytes, which
+// avoids bank conflicts.
+template <int kRowBytes = kSwizzleBytes>
 JG_DEVICE uint32_t swizzled(int row, int chunk) {
-  return row * kSwizzleBytes + (chunk ^ (row & 7)) * 16;
+  return row * kRowBytes + (chunk ^ (row & 7) / (kSwizzleBytes / kRowBytes)) * 16;
 }
 
 }  // namespace jax_gemm

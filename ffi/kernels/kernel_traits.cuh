@@ -18,6 +18,7 @@ struct KernelTraits : Plan {
   // kTileN counts rows of w. If gated, they are half gate and half up.
   static constexpr int kTileColumns = Plan::kTileN / kParts;
   static constexpr bool kScaled = Plan::kScaleBlock > 0;
+  static constexpr bool kWeightOnly = Plan::kWFormat.code != Code::kNone;
 
   // The CTAs that work on one cluster tile either multicast their loads or split K.
   static constexpr int kMulticastSize = Plan::kClusterM * Plan::kClusterN;
@@ -33,22 +34,17 @@ struct KernelTraits : Plan {
   }
   static constexpr bool kXByTma = Plan::kUsesTma && !Plan::kGatherX;
   static constexpr bool kWByTma = Plan::kUsesTma && !Plan::kGatherW;
-  using X = OperandTile<Plan::kElement, Plan::kTileM, Plan::kTileK, 1, Plan::kXKMajor,
+  static constexpr bool kPacked = Plan::kWFormat.is_packed();
+  static constexpr Type kStoredW = kPacked ? Type::kU16 : kWeightOnly ? Type::kE4M3 : Plan::kElement;
+  using X = OperandTile<Plan::kElement, 1, Plan::kTileM, Plan::kTileK, 1, Plan::kXKMajor,
                         box_rows(Plan::kTileM, Plan::kClusterN, kXByTma)>;
-  using W = OperandTile<Plan::kElement, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
+  using W = OperandTile<kStoredW, kPacked ? 4 : 1, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
                         box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false)>;
   static constexpr bool kXHasShortBox =
       kXByTma && X::kKMajor && (X::kBoxRows > kShortBoxRows) && X::kBoxRows % kShortBoxRows == 0;
-  static constexpr OperandSignature kX = {.k_major = X::kKMajor,
-                                          .gathered = Plan::kGatherX,
-                                          .box_rows = kXByTma ? X::kBoxRows : 0,
-                                          .has_short_box = kXHasShortBox,
-                                          .has_edge = X::kKMajor};
-  static constexpr OperandSignature kW = {.k_major = W::kKMajor,
-                                          .gathered = Plan::kGatherW,
-                                          .box_rows = kWByTma ? W::kBoxRows : 0,
-                                          .has_short_box = false,
-                                          .has_edge = W::kKMajor && Plan::Planes::kCount == 1};
+  static constexpr OperandSignature kX = X::signature(Plan::kGatherX, kXByTma, kXHasShortBox, true);
+  static constexpr OperandSignature kW =
+      W::signature(Plan::kGatherW, kWByTma, false, Plan::Planes::kCount == 1);
   // The rows of the result in one TMA store: a warp's own 16, or under kSwapAB a whole subtile's.
   static constexpr int kStoreBoxRows = Plan::kSwapAB ? kSubtileSize : 16;
   static constexpr int kStageBytes = X::kBytes + W::kBytes;
@@ -88,6 +84,8 @@ struct KernelTraits : Plan {
                     (kGateUpExchange || kFragmentsA % A::kParts == 0) &&
                     kPartFragmentsB * B::kParts * Plan::kWarpLayoutB * 8 == B::kMN,
                 "the warp layout must cover the tile, and share each part equally");
+  static_assert(X::kRowBytes == kSwizzleBytes && (kWeightOnly || W::kRowBytes == kSwizzleBytes),
+                "the tensor cores read whole panels");
   static_assert(kMulticastSize == 1 || Plan::kSplitK == 1,
                 "a cluster either multicasts or splits K");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
@@ -117,6 +115,7 @@ struct KernelTraits : Plan {
         .dynamic_scheduler = Plan::kDynamicScheduler,
         .x = kX,
         .w = kW,
+        .w_format = Plan::kWFormat,
         .ports = Fusion::kPorts,
     };
   }

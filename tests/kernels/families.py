@@ -10,6 +10,7 @@ import jax_gemm as jg
 from jax_gemm._src.core import target
 from jax_gemm._src.tuning.ranking import ranked_plans
 from jax_gemm._src.tuning.tunings import choosing
+from kernels import weight_only_jobs as decoding
 from kernels.jobs import (
     F32,
     Job,
@@ -124,6 +125,7 @@ FAMILIES = {
     "sm90-fp8-grouped": _sm90((256, 128, 128), grouped, cluster=(1, 2), **_FP8),
     "sm90-fp8-gather": _sm90((128, 128, 128), grouped, swap_ab=True, gathered=True, **_FP8),
     "sm90-fp8-gated-inside-a-block": _sm90((128, 128, 128), gated, width=323, **_FP8),
+    "sm90-fp8-row-scales": _sm90((128, 128, 128), dense, block=(1, 128)),
     "sm90-fp8-quantizing": _sm90((128, 256, 128), quantizing, 128),
     "mma-dense": _mma(_SQUARE, dense, batch=(7,)),
     "mma-dense-kn": _mma((64, 128, 128), dense, layout="kn", dtype=np.float16, out=F32, stages=2),
@@ -150,4 +152,39 @@ FAMILIES = {
     "mma-fp8-gather": _mma((64, 64, 128), grouped, gathered=True, **_FP8),
     "mma-fp8-quantizing": _mma((64, 256, 128), quantizing, 128, stages=2),
     "mma-fp8-quantizing-64": _mma((32, 128, 128), quantizing, 64),
+    "mma-fp8-row-scales": _mma((64, 64, 128), grouped, block=(1, 128)),
+}
+
+_F16, _KN = {"dtype": np.dtype(np.float16)}, {"layout": "kn"}
+# The tile, the job, its format, and options. Each of the four ways to read w is here on each
+# mainloop, and each of the three ways to scale.
+_WEIGHT_ONLY = {
+    "sm90-int4": (_TALL, decoding.dense, "int4", {"cluster": (1, 2)}),
+    "sm90-int4-decode": ((8, 128, 512), decoding.dense, "int4 with zeros", {"m": 5, "split_k": 2}),
+    "sm90-int4-odd-groups": (
+        (16, 64, 256),
+        decoding.dense,
+        "int4 in groups of 96",
+        {"m": 13, "ctas_per_sm": 3, **_F16},
+    ),
+    "sm90-mxfp4": ((32, 128, 128), decoding.grouped, "mxfp4", {"gathered": True, "ctas_per_sm": 2}),
+    "sm90-mxfp4-halves": (_WIDE, decoding.gated, "mxfp4", {"is_pair": True}),
+    "sm90-nvfp4-gated": ((16, 128, 256), decoding.gated, "nvfp4", {"split_k": 2}),
+    "sm90-nvfp4-exchanged": (_TALL, decoding.gated, "nvfp4", {"is_pair": True}),
+    "sm90-nvfp4-dgrad": (_TALL, decoding.grouped, "nvfp4", _KN),
+    "sm90-int4-terms": (_WIDE, decoding.pair_of_terms, "int4 with zeros", {}),
+    "sm90-mxfp4-row-sums": ((192, 128, 64), decoding.row_sums, "mxfp4", {}),
+    "sm90-e4m3": (_SQUARE, decoding.gated, "fp8", {"ping_pong": True}),
+    "sm90-e4m3-columns": ((64, 64, 128), decoding.dense, "fp8 per column", {"sizes": (200, 300)}),
+    "sm90-e4m3-dgrad": (_TALL, decoding.grouped, "mxfp8", {"sizes": (1001, 333), **_KN}),
+    "mma-int4": (_SQUARE, decoding.grouped, "int4 with zeros", {}),
+    "mma-mxfp4-decode": ((8, 64, 256), decoding.dense, "mxfp4", {"m": 5, "split_k": 3, **_F16}),
+    "mma-nvfp4-halves": ((32, 128, 128), decoding.gated, "nvfp4", {"is_pair": True, "split_k": 9}),
+    "mma-mxfp4-row-sums": ((64, 128, 64), decoding.row_sums, "mxfp4", {}),
+    "mma-e4m3": ((64, 64, 128), decoding.gated, "fp8 per channel", {}),
+    "mma-e4m3-terms": ((64, 128, 64), decoding.pair_of_terms, "fp8 per column", {}),
+}
+FAMILIES |= {
+    name: _family(name.split("-")[0], tile, job, format, swap_ab=True, **options)
+    for name, (tile, job, format, options) in _WEIGHT_ONLY.items()
 }

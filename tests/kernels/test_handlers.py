@@ -115,7 +115,7 @@ REFUSALS = {
     "a short second x": ("pair", argument(3, lambda x: x[1:]), r"second x \(.*48 rows of 128"),
     "no second w": ("pair", lambda parts: parts["arguments"].pop(), "second w is missing"),
     "few scales": ("fp8", argument(2, lambda scales: scales[:5]), r"x_scales \(.*48 rows of 1"),
-    "a wrong block": ("fp8", field("block_n", np.int32(32)), "block_n must be 64 or 128"),
+    "a wrong block": ("fp8", field("block_n", np.int32(32)), "block_n must be 1, 64 or 128"),
     "no experts": ("wgrad", field("experts", np.int32(0)), "experts must be positive"),
     "more experts": ("wgrad", field("experts", np.int32(3)), "one group for each of 3 experts"),
     "another call's kernel": ("wgrad", as_grouped, "belongs to another custom call"),

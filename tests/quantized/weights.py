@@ -4,16 +4,10 @@ import dataclasses
 
 import jax
 import numpy as np
-import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from support.inputs import block_scaled
 
 import jax_gemm as jg
-
-# No kernel decodes a weight, so on a GPU too these tests are of the reference backend.
-ON_THE_REFERENCE = pytest.mark.filterwarnings(
-    "ignore:.*(no kernel decodes|take no weight in blocks):jax_gemm.FallbackWarning"
-)
 
 PACKED = {
     "mxfp4": {"format": "mxfp4", "group_size": 32},
@@ -28,11 +22,14 @@ BLOCK_SCALED = {
     "mxfp8": ((1, 32), float8_e8m0fnu),
 }
 FORMATS = [*PACKED, *BLOCK_SCALED]
+# Other ways to meet a kernel's tiles, which only the kernels' tests need.
+_RARE_PACKED = {"int4 in groups of 96": {"format": "int4", "group_size": 96}}
+_RARE_BLOCK_SCALED = {"fp8 per column": ((64, 1), np.float32)}
 
 
 def natural(shape, name, seed=0):
     """The arguments of `from_codes`."""
-    rng, options = np.random.default_rng([seed, *shape]), PACKED[name]
+    rng, options = np.random.default_rng([seed, *shape]), (PACKED | _RARE_PACKED)[name]
     *rows, k = shape
     groups = (*rows, k // options["group_size"])
     scales = rng.uniform(0.1, 0.5, groups) * max(k, 1) ** -0.5
@@ -43,6 +40,7 @@ def natural(shape, name, seed=0):
             "multiplier": rng.uniform(0.002, 0.004, rows).astype(np.float32),
         },
         "int4": {"scales": scales.astype(bfloat16)},
+        "int4 in groups of 96": {"scales": scales.astype(np.float16)},
         "int4 with zeros": {
             "scales": scales.astype(np.float32),
             "zeros": rng.integers(0, 17, groups, np.int32),
@@ -53,8 +51,8 @@ def natural(shape, name, seed=0):
 
 def weight(shape, name, seed=0):
     """With NumPy leaves."""
-    if name in PACKED:
+    if name in PACKED | _RARE_PACKED:
         return jax.device_get(jg.PackedWeight.from_codes(**natural(shape, name, seed)))
-    block, dtype = BLOCK_SCALED[name]
+    block, dtype = (BLOCK_SCALED | _RARE_BLOCK_SCALED)[name]
     w = block_scaled(shape, block, seed=seed)
     return dataclasses.replace(w, scales=(w.scales * 2 * max(shape[-1], 1) ** -0.5).astype(dtype))

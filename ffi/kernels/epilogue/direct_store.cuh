@@ -53,6 +53,27 @@ JG_DEVICE void store_for_row(const Output& output, const Subtile<Traits>& subtil
                 static_cast<float*>(output.data) + index, value);
 }
 
+// Under kSwapAB a row is spread over warps, so each stores the sums of its own 16 columns.
+template <class Traits, int kFragments>
+JG_DEVICE void store_swapped_row_sums(const Output& output, const Subtile<Traits>& subtile,
+                                      const float* values) {
+  static_assert(Traits::Fusion::kReduceColumns == 16);
+#pragma unroll
+  for (int j = 0; j < kFragments * 2; ++j) {
+    const int i = j / 2 * 4 + j % 2;
+    float sum = (subtile.has_column(i) ? values[i] : 0.0f) +
+                (subtile.has_column(i + 2) ? values[i + 2] : 0.0f);
+#pragma unroll
+    for (int distance = 4; distance < kWarpSize; distance *= 2) {
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+    const int block = subtile.column_of(i) / 16;
+    ptx::store_if(subtile.has_row(i) && WarpCoord<Traits>::lane_a() == 0 && block < output.pitch,
+                  static_cast<float*>(output.data) + int64_t{subtile.row_of(i)} * output.pitch + block,
+                  sum);
+  }
+}
+
 template <class Traits, int kFragments>
 JG_DEVICE void store_row_sums(const Output& output, const Subtile<Traits>& subtile,
                               const float* values) {

@@ -11,7 +11,7 @@ namespace jax_gemm {
 template <class Traits>
 class Epilogue {
   using Fusion = typename Traits::Fusion;
-  static_assert(Fusion::kReduceColumns == 0 ||
+  static_assert(Fusion::kReduceColumns == 0 || Traits::kSwapAB ||
                 Traits::kPartFragmentsB % Subtile<Traits>::kMaxFragments == 0);
 
  public:
@@ -91,6 +91,8 @@ class Epilogue {
     const float* value = values[kPort.value + part];
     if constexpr (kPort.store == Store::kMatrix) {
       store_matrix<Traits, kPort.type, kFragments>(output, kPort.parts, part, subtile, value);
+    } else if constexpr (kPort.store == Store::kRowSums && Traits::kSwapAB) {
+      store_swapped_row_sums<Traits, kFragments>(output, subtile, value);
     } else if constexpr (kPort.store == Store::kRowSums) {
       store_row_sums<Traits, kFragments>(output, subtile, value);
     } else if constexpr (kPort.store == Store::kQuantized) {

@@ -7,10 +7,10 @@
 
 namespace jax_gemm {
 
-// Eight neighbouring threads copy a row, so each pass of kThreads takes kThreads / 8 rows.
+// Neighbouring threads copy a row, 16 bytes each.
 template <class Tile, bool kGathered, int kThreads>
 class CpAsyncLoader {
-  static constexpr int kPassRows = kThreads / 8;
+  static constexpr int kPassRows = kThreads / Tile::kRowChunks;
   static constexpr int kPasses = ceil_div(Tile::kBoxRows, kPassRows);
   static_assert(!kGathered || Tile::kBoxes == Tile::kPanels, "all boxes take the same rows");
 
@@ -34,7 +34,7 @@ class CpAsyncLoader {
       const Box box = Tile::box(0, slice_, k);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = pass * kPassRows + thread() / 8;
+        const int row = pass * kPassRows + thread() / Tile::kRowChunks;
         rows.of_pass[pass] = row < box.rows ? __ldg(matrices_.row_index + box.row + row) : -1;
       }
     }
@@ -42,12 +42,12 @@ class CpAsyncLoader {
   }
 
   JG_DEVICE void load(uint32_t tile_smem, int k, const Rows& rows) const {
-    const int chunk = thread() % 8;
+    const int chunk = thread() % Tile::kRowChunks;
     // Unrolling is limited, because each unrolled pass keeps its addresses in registers.
     constexpr int kPassesAtOnce = kGathered ? kPasses : clamp(8 / Tile::kBoxes, 1, kPasses);
 #pragma unroll kPassesAtOnce
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = pass * kPassRows + thread() / 8;
+      const int row = pass * kPassRows + thread() / Tile::kRowChunks;
       if (Tile::kBoxRows % kPassRows != 0 && row >= Tile::kBoxRows) break;
 #pragma unroll
       for (int i = 0; i < Tile::kBoxes; ++i) {
@@ -56,7 +56,7 @@ class CpAsyncLoader {
         const uint32_t from_row = kGathered ? rows.of_pass[pass] : box.row + row;
         const bool exists = kGathered ? from_row < matrices_.rows : row < box.rows;
         const char* data = Tile::is_up(i) ? up_data_ : data_;
-        ptx::cp_async_16(tile_smem + Tile::box_offset(i) + swizzled(row, chunk),
+        ptx::cp_async_16(tile_smem + Tile::box_offset(i) + swizzled<Tile::kRowBytes>(row, chunk),
                          ptx::row_address(data + byte, from_row, matrices_.row_bytes),
                          exists && byte < matrices_.row_bytes);
       }

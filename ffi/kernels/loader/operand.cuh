@@ -3,7 +3,7 @@
 // The tile is a sequence of panels, each of swizzled 128-byte rows. A K-major operand has a panel
 // for each 128 bytes of K, with a row for each m or n. An MN-major operand has a panel for each 64
 // values of m or n, with a row for each k. Either way, a panel's rows are rows of the array in
-// gmem.
+// gmem. A quantised weight's tile may be narrower than 128 bytes, and then so are its panels.
 #pragma once
 
 #include "schedule/work.cuh"
@@ -31,30 +31,33 @@ JG_DEVICE const PairedParams& paired(const Params& p) {
   return static_cast<const PairedParams&>(p);
 }
 
-// 128 bytes from each of some consecutive rows. Rows from `rows` onward read as zero, because the
+// A panel's width of some consecutive rows. Rows from `rows` onward read as zero, because the
 // next group's may contain NaN.
 struct Box {
   int row, rows, column;
 };
 
-template <Type kElement, int kTileMN, int kTileK, int kPartCount, bool kIsKMajor,
+// Each stored element holds kPacking values. A box's column counts elements, and all else values.
+template <Type kStored, int kPacking, int kTileMN, int kTileK, int kPartCount, bool kIsKMajor,
           int kKMajorBoxRows>
 struct OperandTile {
   static constexpr int kMN = kTileMN;
   static constexpr int kParts = kPartCount;
   static constexpr bool kKMajor = kIsKMajor;
-  static constexpr int kElementBytes = size_of(kElement);
+  static constexpr int kElementBytes = size_of(kStored);
   static constexpr int kPartMN = kMN / kParts;
-  static constexpr int kRowElements = kSwizzleBytes / kElementBytes;
+  static constexpr int kRowBytes =
+      gcd((kKMajor ? kTileK : kPartMN) / kPacking * kElementBytes, kSwizzleBytes);
+  static constexpr int kRowChunks = kRowBytes / 16;
+  static constexpr int kRowElements = kRowBytes / kElementBytes * kPacking;
   static constexpr int kPanels = (kKMajor ? kTileK : kMN) / kRowElements;
-  static constexpr int kPanelBytes = (kKMajor ? kMN : kTileK) * kSwizzleBytes;
+  static constexpr int kPanelBytes = (kKMajor ? kMN : kTileK) * kRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
   static constexpr int kBoxRows = kKMajor ? kKMajorBoxRows : kTileK;
-  static constexpr int kBoxBytes = kBoxRows * kSwizzleBytes;
+  static constexpr int kBoxBytes = kBoxRows * kRowBytes;
   static constexpr int kBoxes = kBytes / kBoxBytes;
 
-  static_assert(kTileK % kRowElements == 0 && (kKMajor || kPartMN % kRowElements == 0),
-                "a tile is made of whole panels");
+  static_assert(kRowBytes >= 32, "no swizzle mode has shorter rows");
   static_assert(kBoxRows % 8 == 0, "a box starts where the swizzle's pattern does");
 
   // Consecutive boxes go to consecutive panels, because those are adjacent in gmem.
@@ -72,10 +75,17 @@ struct OperandTile {
     const int part_start = origin(i) / kPartMN * slice.part_stride;
     if constexpr (kKMajor) {
       return {slice.first_row + part_start + position, clamp(slice.mn.end - position, 0, kBoxRows),
-              k + i % kPanels * kRowElements};
+              stored_column(k + i % kPanels * kRowElements)};
     } else {
-      return {slice.first_row + k, min(slice.k_end - k, kBoxRows), part_start + position};
+      return {slice.first_row + k, min(slice.k_end - k, kBoxRows),
+              stored_column(part_start + position)};
     }
+  }
+
+  // The smem offset of a 16-byte chunk in row `first_row + row`. The first is a multiple of 8.
+  static JG_DEVICE uint32_t chunk_offset(int first_row, int row, uint32_t chunk) {
+    return chunk / kRowChunks * kPanelBytes + first_row * kRowBytes +
+           swizzled<kRowBytes>(row, chunk % kRowChunks);
   }
 
   // The smem offset of row `row` of the 8 x 16-byte core matrix at `origin` along M or N and
@@ -87,6 +97,15 @@ struct OperandTile {
       return origin / 64 * kPanelBytes + chunk * 8 * kSwizzleBytes + swizzled(row, origin % 64 / 8);
     }
   }
+
+  static constexpr OperandSignature signature(bool gathered, bool by_tma, bool has_short_box,
+                                              bool has_edge) {
+    return {kStored,   kPacking,      kKMajor, gathered, by_tma ? kBoxRows : 0,
+            kRowBytes, has_short_box, kKMajor && has_edge};
+  }
+
+ private:
+  static JG_DEVICE int stored_column(uint32_t value) { return value / kPacking; }
 };
 
 }  // namespace jax_gemm

@@ -14,7 +14,7 @@ template <class Traits, int kThreads>
 JG_DEVICE void prefetch_first_stages(const Params& p) {
   using W = typename Traits::W;
   // Prefetching more would delay the loads themselves.
-  constexpr int kLines = 256 / Traits::kCtasPerSm, kStageLines = W::kBytes / kSwizzleBytes;
+  constexpr int kLines = 256 / Traits::kCtasPerSm, kStageLines = W::kBytes / W::kRowBytes;
   static_assert(Traits::kKind == KernelKind::kBatched);
 
   TileScheduler<Traits> scheduler(p);

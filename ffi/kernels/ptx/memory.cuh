@@ -42,6 +42,12 @@ JG_DEVICE float4 load_smem(uint32_t from) {
   return v;
 }
 
+JG_DEVICE uint16_t load_smem_16_bits(uint32_t from) {
+  uint16_t bits;
+  asm volatile("ld.shared.b16 %0, [%1];" : "=h"(bits) : "r"(from));
+  return bits;
+}
+
 JG_DEVICE void store_smem(uint32_t to, float v) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v));
 }

@@ -1,4 +1,4 @@
-// wgmma, a warpgroup's asynchronous MMA on operands in smem:
+// wgmma, a warpgroup's asynchronous MMA on b in smem, and a in smem or in registers:
 //
 // d[64, kWidth] = a[64, 32 bytes] * b[kWidth, 32 bytes] (+ d, if `accumulate`).
 #pragma once
@@ -24,6 +24,8 @@ JG_DEVICE void pin_registers(float* registers) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
+
+JG_DEVICE void pin_registers(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
 
 template <int kWidth>
 struct Wgmma;
@@ -76,6 +78,14 @@ struct Wgmma;
                : JG_UP_TO_##width(JG_FIRST_REGISTER, JG_NEXT_REGISTER)                           \
                : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)))
 
+// With a in registers, b is K-major and d always accumulates.
+#define JG_FROM_REGISTERS(width, types, a0_at, a1_at, a2_at, a3_at, b_at)                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32" types                        \
+               " {" JG_UP_TO_##width(JG_FIRST_NAME, JG_NEXT_NAME) "},"                           \
+               " {%" #a0_at ", %" #a1_at ", %" #a2_at ", %" #a3_at "}, %" #b_at ", 1, 1, 1, 0;"  \
+               : JG_UP_TO_##width(JG_FIRST_REGISTER, JG_NEXT_REGISTER)                           \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+
 #define JG_WGMMA(width, a_at, b_at, c_at, ta_at, tb_at)                                          \
   template <>                                                                                    \
   struct Wgmma<width> {                                                                          \
@@ -87,6 +97,13 @@ struct Wgmma;
         JG_STATEMENT(width, "k16.f32.f16.f16", a_at, b_at, c_at, ", %" #ta_at ", %" #tb_at);     \
       if constexpr (kElement == Type::kE4M3)                                                     \
         JG_STATEMENT(width, "k32.f32.e4m3.e4m3", a_at, b_at, c_at, "");                          \
+    }                                                                                            \
+    template <Type kElement>                                                                     \
+    static JG_DEVICE void issue(float* d, uint4 a, uint64_t b) {                                 \
+      if constexpr (kElement == Type::kBF16)                                                     \
+        JG_FROM_REGISTERS(width, ".bf16.bf16", a_at, b_at, c_at, ta_at, tb_at);                  \
+      if constexpr (kElement == Type::kF16)                                                      \
+        JG_FROM_REGISTERS(width, ".f16.f16", a_at, b_at, c_at, ta_at, tb_at);                    \
     }                                                                                            \
   };
 

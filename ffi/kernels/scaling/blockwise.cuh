@@ -2,6 +2,7 @@
 // Promotion then scales that and adds it to the total, in float32.
 #pragma once
 
+#include "decoding/stage_scales.cuh"
 #include "kernel_traits.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/memory.cuh"
@@ -10,8 +11,8 @@ namespace jax_gemm {
 
 // The scales of kScaleSteps stages, in smem. A row's scales are contiguous in gmem, so fetching
 // them for one stage at a time would cost a cache line for each scale.
-template <class Traits, bool kScaled = Traits::kScaled>
-struct StageScales {
+template <class Traits>
+struct Fp8StageScales {
   static constexpr int kBlocks = Traits::kScaleSteps * Traits::kTileK / Traits::kScaleBlock;
   // The planner ensures that each run of kScaleRun rows of w's tile lies in one scale block.
   static constexpr int kRuns = Traits::kTileN / Traits::kScaleRun;
@@ -48,9 +49,10 @@ struct StageScales {
       const bool is_up = Traits::kParts == 2 && origin >= Traits::kTileColumns;
       const bool is_second = Traits::kPairing == Pairing::kHalves && is_up;
       const uint32_t n = is_up * p.up_offset + in_part;
-      const int n_block = p.scales.block_n == 64 ? n / 64 : n / 128;
-      copy_from(w[run], is_second ? paired(p).w2_scales : p.scales.w,
-                work.w_matrix * p.scales.n_blocks + n_block, in_part < work.n.end);
+      const char* scales = is_second ? paired(p).w2_scales.values : p.scales.w.values;
+      copy_from(w[run], reinterpret_cast<const float*>(scales),
+                work.w_matrix * p.scales.n_blocks + (n >> p.scales.block_n_log2),
+                in_part < work.n.end);
     }
   }
 
@@ -63,11 +65,15 @@ struct StageScales {
   }
 };
 
-template <class Traits>
-struct StageScales<Traits, false> {
+struct NoStageScales {
   template <int kThreads>
   JG_DEVICE void copy(const Params&, const Work&, int) {}
 };
+
+template <class Traits>
+using StageScales =
+    Conditional<Traits::kScaled, Fp8StageScales<Traits>,
+                Conditional<Traits::kWeightOnly, WeightStageScales<Traits>, NoStageScales>>;
 
 // Finds a K step's scales in a circular buffer of kStages StageScales. Each work item starts at a
 // new one.

@@ -2,6 +2,7 @@
 // mma.sync. It is not warp-specialised, so every warp both loads and multiplies.
 #pragma once
 
+#include "decoding/weight_reader.cuh"
 #include "epilogue/epilogue.cuh"
 #include "loader/cp_async.cuh"
 #include "ptx/control.cuh"
@@ -44,10 +45,12 @@ class Sm80Kernel {
     const Work& work = scheduler.work();
     while (scheduler.advance(p)) {
       prefetch_inputs<Traits>(p, work);
+      WeightReaderOf<Traits>::prefetch(p, work, coord_of(warp));
       Accumulators acc = {};
       do {
         mainloop(p, work, smem, coord_of(warp), acc);
       } while (!work.ends_tile && scheduler.advance(p));
+      WeightReaderOf<Traits>::finish(p, work, coord_of(warp), acc);
 
       if constexpr (Traits::kSplitKWorkspace) {
         workspace_partials<Traits>(p, blockIdx.x / Traits::kSplitK, warp)
@@ -112,12 +115,13 @@ class Sm80Kernel {
 
   static JG_DEVICE void mma_stage(const SharedStorage& smem, int stage, WarpCoord<Traits> coord,
                                   int size_b, Accumulators& acc) {
-    constexpr int kSlices = Traits::kTileK * A::kElementBytes / 16 / kChunks;
+    constexpr int kSlices = Traits::kTileK * B::kElementBytes / 16 / kChunks;
     // With FP8, a branch skips fragments outside the result. It also keeps the compiler from
     // starting all the MMAs at once, which would spill registers.
     constexpr int kRun =
         Traits::kScaled && Traits::kPartFragmentsB % 4 == 0 ? 4 : Traits::kFragmentsB;
     const int matrix = lane_index() / 8;
+    WeightReaderOf<Traits> readers[Traits::kFragmentsA];
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       RegistersA a;
@@ -125,8 +129,13 @@ class Sm80Kernel {
       for (int i = 0; i < Traits::kFragmentsA; ++i) {
 #pragma unroll
         for (int pair = 0; pair < kChunks / 2; ++pair) {
-          a[i][pair] = load_operand<A>(smem, stage, coord.origin_a(i) + matrix % 2 * 8,
-                                       slice * kChunks + pair * 2 + matrix / 2);
+          if constexpr (Traits::kWeightOnly) {
+            a[i][pair] = readers[i].read(smem_address(smem.stages[stage]) + A::kStageOffset,
+                                         smem.scales[stage], coord.origin_a(i), slice * 2 + pair);
+          } else {
+            a[i][pair] = load_operand<A>(smem, stage, coord.origin_a(i) + matrix % 2 * 8,
+                                         slice * kChunks + pair * 2 + matrix / 2);
+          }
         }
       }
 #pragma unroll

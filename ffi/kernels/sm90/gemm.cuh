@@ -1,7 +1,7 @@
 // The GEMM kernel for Hopper: persistent and warp-specialised, on TMA and wgmma.
 //
 // The first warpgroup is the producer. Its scheduler warp queues the CTA's work items, and its TMA
-// warp fills the pipeline's stages in smem. What TMA cannot load (FP8 scales and gathered rows) is
+// warp fills the pipeline's stages in smem. What TMA cannot load (scales and gathered rows) is
 // left to cp.async warps: the producer's other two, or a second producer warpgroup.
 //
 // The remaining warpgroups are consumers, which run the wgmma mainloop and the epilogue. They
@@ -204,7 +204,8 @@ class Sm90Kernel {
           loader.load(smem.stage_address(state.stage) + Gathered::kStageOffset, k, rows);
         }
         if (scales.block(step) == 0) {
-          smem.scales[scales.stage(step)].template copy<kCpAsyncThreads>(p, work, k);
+          const int stage = Traits::kScaled ? scales.stage(step) : state.stage;
+          smem.scales[stage].template copy<kCpAsyncThreads>(p, work, k);
         }
         ptx::cp_async_arrive(smem.pipeline.full[state.stage].address());
         rows = next_rows;
@@ -247,6 +248,7 @@ class Sm90Kernel {
         continue;
       }
       prefetch_inputs<Traits>(p, smem.queue.front(queue_state));
+      WeightReaderOf<Traits>::prefetch(p, smem.queue.front(queue_state), coord);
       typename Traits::Accumulators acc = {};
       // Ping-pong orders the two mainloops. That also keeps a warpgroup from mistaking an earlier
       // phase of the pipeline, with the same parity, for its own.
@@ -263,6 +265,7 @@ class Sm90Kernel {
             });
       });
       tma_store.issue_all_deferred();
+      WeightReaderOf<Traits>::finish(p, smem.queue.front(queue_state), coord, acc);
       if constexpr (Traits::kSplitKInCluster) ptx::cluster_wait();
       if constexpr (Traits::kGateUpExchange) {
         typename EpilogueTraits::Accumulators exchanged;

@@ -1,6 +1,7 @@
 // The consumer's mainloop on Hopper: one warpgroup multiplies one work item's stages by wgmma.
 #pragma once
 
+#include "decoding/weight_reader.cuh"
 #include "pipeline.cuh"
 #include "ptx/wgmma.cuh"
 #include "scaling/blockwise.cuh"
@@ -13,7 +14,8 @@ class WarpgroupMma {
   using B = typename Traits::B;
   using Accumulators = typename Traits::Accumulators;
   // One wgmma takes 32 bytes of K.
-  static constexpr int kMmaK = 32 / A::kElementBytes;
+  static constexpr int kMmaK = 32 / B::kElementBytes;
+  static constexpr int kStageSteps = Traits::kTileK / kMmaK;
 
  public:
   JG_DEVICE WarpgroupMma(Pipeline<Traits::kStages>& pipeline, uint32_t tiles_smem,
@@ -74,7 +76,6 @@ class WarpgroupMma {
   template <class Store, class Callback>
   JG_DEVICE void mainloop_unscaled(Accumulators& acc, int shape, int k_left, Store deferred_store,
                                    Callback on_last_issue) {
-    constexpr int kSteps = Traits::kTileK / kMmaK;
     // Deferred stores delay the loads less when they are spread out.
     const int stages_per_store =
         clamp(k_left / (Traits::kTileK * max(Traits::kDeferredStores, 1)), 1, 4);
@@ -82,15 +83,16 @@ class WarpgroupMma {
 #pragma unroll 1
     do {
       wait_for_stage();
-      if constexpr (Traits::kKind == KernelKind::kGroupedWgrad) {
-        // In wgrad K is ragged, so the last stage may need fewer wgmmas.
-        static_switch<1, kSteps>(ceil_div(k_left, kMmaK),
-                                 [&]<int kLeft>() { issue_stage<kShapes, kLeft>(acc); });
+      const auto release_previous = [&] {
+        if (previous >= 0) release(previous);
+      };
+      if constexpr (Traits::kWeightOnly) {
+        decode_stage(acc, shape, release_previous);
       } else {
-        static_switch<1, kShapes>(shape, [&]<int kShape>() { issue_stage<kShape, kSteps>(acc); });
+        issue_stage(acc, shape, k_left);
+        ptx::wgmma_wait<1>();
+        release_previous();
       }
-      ptx::wgmma_wait<1>();
-      if (previous >= 0) release(previous);
       if (--until_store == 0) deferred_store(), until_store = stages_per_store;
       previous = state_.stage;
       state_.advance();
@@ -102,8 +104,18 @@ class WarpgroupMma {
     for (int a = 0; a < Traits::kFragmentsA; ++a) ptx::pin_registers<B::kMN / 2>(acc[a]);
   }
 
+  JG_DEVICE void issue_stage(Accumulators& acc, int shape, int k_left) const {
+    if constexpr (Traits::kKind == KernelKind::kGroupedWgrad) {
+      // In wgrad K is ragged, so the last stage may need fewer wgmmas.
+      static_switch<1, kStageSteps>(ceil_div(k_left, kMmaK),
+                                    [&]<int kLeft>() { issue_steps<kShapes, kLeft>(acc); });
+    } else {
+      static_switch<1, kShapes>(shape, [&]<int kShape>() { issue_steps<kShape, kStageSteps>(acc); });
+    }
+  }
+
   template <int kShape, int kSteps>
-  JG_DEVICE void issue_stage(Accumulators& acc) const {
+  JG_DEVICE void issue_steps(Accumulators& acc) const {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -113,6 +125,41 @@ class WarpgroupMma {
       }
     }
     ptx::wgmma_commit();
+  }
+
+  // A weight-only stage, whose A is decoded into registers. A wgmma reads those until it completes,
+  // so a stage is at least two batches, and each is decoded while the one before it multiplies.
+  template <class Callback>
+  JG_DEVICE void decode_stage(Accumulators& acc, int shape, Callback on_previous_done) const {
+    constexpr int kBatchFragments = Traits::kFragmentsA * B::kMN > 256 ? 2 : 4;
+    constexpr int kSteps = clamp(kBatchFragments / Traits::kFragmentsA, 1, kStageSteps / 2);
+    const uint32_t tile_smem = tiles_smem_ + state_.stage * Traits::kStageBytes + A::kStageOffset;
+    const StageScales<Traits>& scales = scales_[state_.stage];
+    WeightReader<Traits> readers[Traits::kFragmentsA];
+#pragma unroll
+    for (int first = 0; first < kStageSteps; first += kSteps) {
+      uint4 batch[kSteps * Traits::kFragmentsA];
+#pragma unroll
+      for (int i = 0; i < kSteps * Traits::kFragmentsA; ++i) {
+        const int a = i % Traits::kFragmentsA;
+        batch[i] = readers[a].read(tile_smem, scales, coord_.origin_a(a) + coord_.warp_a(),
+                                   first + i / Traits::kFragmentsA);
+      }
+#pragma unroll
+      for (uint4& fragment : batch) ptx::pin_registers(fragment);
+      static_switch<1, kShapes>(shape, [&]<int kShape>() {
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kSteps * Traits::kFragmentsA; ++i) {
+          ptx::Wgmma<width_of(kShape)>::template issue<Traits::kElement>(
+              acc[i % Traits::kFragmentsA], batch[i],
+              descriptor<B>(0, first + i / Traits::kFragmentsA));
+        }
+        ptx::wgmma_commit();
+      });
+      ptx::wgmma_wait<1>();
+      if (first == 0) on_previous_done();
+    }
   }
 
   JG_DEVICE void mainloop_scaled(Accumulators& acc, int shape, int k_left) {

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jax_gemm._src.epilogue.program import Program
 
 MAX_INPUTS = 16
-# The kernel sums a row in blocks of this many columns, and XLA adds those up.
+# By default the kernel sums a row in blocks of this many columns, and XLA adds those up.
 ROW_SUM_BLOCK = 64
 
 
@@ -44,7 +44,7 @@ class Result:
         kind: "matrix" is [..., M, C]. "halves" is [..., M, 2C], from two values of the program.
             "row_sum" is float32 [..., M, 1], summed over the columns. "quantized" is two arrays,
             the values and scales of `quantize(value, (1, block))`.
-        block: the columns that share a scale, if quantized.
+        block: the columns that share a scale, if quantized, or that a kernel sums together.
     """
 
     dtype: np.dtype
@@ -55,6 +55,10 @@ class Result:
     def parts(self) -> int:
         """How many of the program's values it takes."""
         return 2 if self.kind == "halves" else 1
+
+    @property
+    def row_block(self) -> int:
+        return self.block or ROW_SUM_BLOCK * (self.kind == "row_sum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +86,16 @@ class Fusion:
     @property
     def row_block(self) -> int:
         """How many columns of a row are reduced together; 0 if none are."""
-        blocks = {ROW_SUM_BLOCK if r.kind == "row_sum" else r.block for r in self.results} - {0}
+        blocks = {result.row_block for result in self.results} - {0}
         assert len(blocks) <= 1, "a kernel reduces rows in blocks of one size"
         return max(blocks, default=0)
+
+    def summing_rows_in(self, block: int) -> Fusion:
+        results = (
+            dataclasses.replace(result, block=block) if result.kind == "row_sum" else result
+            for result in self.results
+        )
+        return dataclasses.replace(self, results=tuple(results))
 
     @classmethod
     def identity(cls, dtype: DTypeLike) -> Fusion:

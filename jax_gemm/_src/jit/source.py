@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jax_gemm._src import epilogue
-from jax_gemm._src.epilogue.fusion import ROW_SUM_BLOCK, Fusion
+from jax_gemm._src.core.formats import Format
+from jax_gemm._src.epilogue.fusion import Fusion
 from jax_gemm._src.tuning.plan import Plan, cp_async_warps, scale_run, scale_steps
 from jax_gemm._src.tuning.problem import Problem
 
@@ -33,6 +34,7 @@ _TYPES = {
     "bfloat16": "kBF16",
     "float8_e4m3fn": "kE4M3",
 }
+_CODES = {"e4m3": "kE4M3", "e2m1": "kE2M1", "uint4": "kUint4"}
 _KINDS = {
     "batched": ("kBatched", "DenseSchedule"),
     "grouped": ("kGrouped", "RaggedMSchedule"),
@@ -94,7 +96,7 @@ def gemm(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[InputPor
         "kGatherW": problem.gathered == "w",
         "kScaleBlock": problem.scale_block[1] if problem.scale_block else 0,
         "kScaleSteps": scale_steps(plan, problem),
-        "kScaleRun": scale_run(plan, problem) if problem.scale_block else 0,
+        "kScaleRun": scale_run(plan, problem),
     }
     declarations = "\n".join(_declare(name, value) for name, value in constants.items())
     text = f"""\
@@ -110,13 +112,15 @@ struct Plan {{
   static constexpr KernelKind kKind = KernelKind::{kind};
   static constexpr Pairing kPairing = Pairing::k{str(problem.pairing).capitalize()};
   static constexpr Type kElement = {_type(problem.dtype)};
+  static constexpr WeightFormat kWFormat = {{{_weight_format(problem.w_format)}}};
 {declarations}
 }};
 using Kernel = {folder.capitalize()}Kernel<KernelTraits<Plan>>;
 {_entry_points(params, plan.ctas_per_sm, finishes=plan.split_k_workspace)}
 }}
 """
-    return KernelSource(f"{plan.backend}_{problem.kind}_{problem.dtype.name}_{m}x{n}x{k}", text)
+    types = problem.dtype.name + (f"_{problem.w_format.name}" if problem.w_format else "")
+    return KernelSource(f"{plan.backend}_{problem.kind}_{types}_{m}x{n}x{k}", text)
 
 
 def quantize(dtype: np.dtype, block: tuple[int, int]) -> KernelSource:
@@ -154,6 +158,15 @@ def _entry_points(params: str, ctas_per_sm: int, *, finishes: bool) -> str:
             f"{ENTRY}{suffix}(const __grid_constant__ {params} p) {{ Kernel::{method}(p); }}",
         ]
     return "\n".join(lines)
+
+
+def _weight_format(format: Format | None) -> str:
+    if format is None:
+        return "Code::kNone"
+    sides = (_literal(side) if side else "kWholeAxis" for side in format.block)
+    flags = map(_literal, (format.has_zeros, format.family.has_multiplier))
+    code = f"Code::{_CODES[format.family.element]}"
+    return ", ".join([code, _type(format.scale_dtype), *sides, *flags])
 
 
 def _fusion(fusion: Fusion, inputs: Sequence[InputPort], *, has_tile_inputs: bool) -> str:
@@ -205,7 +218,7 @@ def _output_ports(fusion: Fusion) -> Iterator[str]:
     value = 0
     for result in fusion.results:
         if result.kind == "row_sum":
-            yield f"{{Type::kF32, Store::kRowSums, {value}, 1, {ROW_SUM_BLOCK}}}"
+            yield f"{{Type::kF32, Store::kRowSums, {value}, 1, {int(result.row_block)}}}"
         elif result.kind == "quantized":
             yield f"{{Type::kE4M3, Store::kQuantized, {value}, 1, {int(result.block)}}}"
             yield f"{{Type::kF32, Store::kScales, {value}, 1, {int(result.block)}}}"

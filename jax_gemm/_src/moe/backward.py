@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_gemm._src.backends import xla
 from jax_gemm._src.backends.xla.groups import pick
 from jax_gemm._src.core.config import for_gradient
 from jax_gemm._src.core.formats import TRAINING_BLOCK, Fp8Block
@@ -127,9 +126,9 @@ class _Backward:
         experts, dtype = self.experts, self.operands.x.dtype
         fusion = fusions.derivative(experts.activation, experts.gated, dtype, names)
         gemm = self._dgrad_gemm(experts.down_block, fusion)
-        w = self._weight(self.operands.w_down, experts.down_block)
         inputs = (self.preactivation, self.row_weights, *self.operands.captures)
-        operands = GemmOperands(Operand(self.cotangent), w, self.groups, self.routing, inputs)
+        x, w = Operand(self.cotangent), self.operands.w_down
+        operands = GemmOperands(x, w, self.groups, self.routing, inputs)
         # No FP8 kernel has been run with row sums in its epilogue.
         results = gemm.unfused(operands) if gemm.block else bind(gemm, operands)
         return dict(zip(names, results, strict=True))
@@ -151,8 +150,7 @@ class _Backward:
     def _dgrad(self, d_preactivation: list[Array]) -> Array:
         dtype = self.operands.x.dtype
         gemm = self._dgrad_gemm(self.experts.gate_up_block, Fusion.identity(dtype))
-        weights = (self._weight(w, self.experts.gate_up_block) for w in self.operands.w_gate_up)
-        terms = list(zip(map(Operand, d_preactivation), weights, strict=True))
+        terms = list(zip(map(Operand, d_preactivation), self.operands.w_gate_up, strict=True))
         if gemm.block and len(terms) == 2:
             # Only the 16-bit kernels add two GEMMs in one accumulator.
             [first], [second] = (bind(gemm.bare(), GemmOperands(*t, self.groups)) for t in terms)
@@ -197,12 +195,6 @@ class _Backward:
         in_fp8 = fp8_gradient(block if self.experts.fp8_gradients else None)
         w_layout = self.experts.w_layout[::-1]
         return GroupedGemm(w_layout=w_layout, fusion=fusion, config=self.config, **in_fp8)
-
-    def _weight(self, w: Operand, block: Fp8Block | None) -> Operand:
-        """w as that dgrad takes it. A 16-bit one needs an FP8 GEMM's weight dequantised."""
-        if block and not self.experts.fp8_gradients:
-            return Operand(xla.dequantize(w).astype(self.operands.x.dtype))
-        return w
 
 
 def _digits(a: Array, dtype: np.dtype) -> tuple[Array, float]:

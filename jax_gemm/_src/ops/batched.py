@@ -62,7 +62,7 @@ class BatchedGemm(Gemm):
         )
 
     def lower(self, operands: GemmOperands, backend: Backend) -> list[Array]:
-        if self.block and self.summed_axes:
+        if (self.block or operands.w.format) and self.summed_axes:
             return self.summed_afterwards(operands, backend)
         # A kernel's batch is that of x and w, so x takes on any axis that only an input has.
         batch, spanned = self.batch_shape(operands), self.bare().batch_shape(operands.bare())

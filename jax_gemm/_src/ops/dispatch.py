@@ -48,7 +48,7 @@ def choose_backend(operation: Operation[Any], operands: Any, *, is_unsplit: bool
     if len(set(dtypes)) > 1:
         refusal = f"the kernels take operands of one dtype, got {' and '.join(map(str, dtypes))}"
     else:
-        refusal = cuda.refusal(dtypes[0], operation.kernel_format(operands)) or ""
+        refusal = cuda.refusal(dtypes[0]) or ""
     if refusal and not may_leave:
         raise ValueError(f"{config} cannot serve this {operation.name}: {refusal}")
     if refusal:

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from jax_gemm._src.core import shardings
 from jax_gemm._src.core.config import for_gradient
 from jax_gemm._src.core.formats import (
     FP8,
-    Format,
     Fp8Block,
     activation_block,
     scales_shape,
@@ -128,24 +127,17 @@ class Gemm(Multilinear[GemmOperands]):
             return (FP8,)
         return tuple(a.dtype for a in (operands.x, operands.w) if a.format is None)
 
-    def kernel_format(self, operands: GemmOperands) -> Format | None:
-        if self.block is None:
-            return operands.w.format
-        # With no room in the epilogue, a channel's scale is repeated for each block of K.
-        stays = self._is_per_channel(operands.w) and len(operands.inputs) == MAX_INPUTS
-        return Format("fp8", (1, self.block[1]) if stays else self.block)
-
     def for_backend(self, operands: GemmOperands, backend: Backend) -> tuple[Fusion, GemmOperands]:
         """The fusion and the operands as a backend takes them, on one device."""
         operands, keeps = self._batched_alike(operands), self.keeps_accumulator
         fusion = derivative.keeping_accumulator(self.fusion) if keeps else self.fusion
         if self.block is None:
-            return fusion, operands
-        wanted = self.kernel_format(operands)
-        assert wanted
-        block = cast(Fp8Block, wanted.block)
-        if self._is_per_channel(operands.w) and block[0] != 1:
+            return fusion, operands._replace(w=operands.w.but(source=None))
+        block = self.block
+        if self._is_per_channel(operands.w) and len(operands.inputs) < MAX_INPUTS:
             fusion, operands = _channel_scales_in_epilogue(fusion, operands)
+        elif operands.w.format and operands.w.format.block[0] == 1 and self.w_layout == "nk":
+            block = 1, block[1]
         quantized = functools.partial(fp8.quantized, backend=backend, is_gradient=self.is_gradient)
 
         def weight(w: Operand) -> Operand:
@@ -282,28 +274,26 @@ class Gemm(Multilinear[GemmOperands]):
 
     def tangent(self, operands: GemmOperands, tangents: GemmOperands) -> Array:
         if self.block is None:
+            if (source := tangents.w.source) is not None:
+                tangents = tangents._replace(w=Operand(source.astype(operands.x.dtype)))
             return super().tangent(operands, tangents)
         if self.fp8_gradients:
             return Multilinear.tangent(self.but(is_gradient=True), operands, tangents)
         in_16_bits = self.but(block=None, config=for_gradient(self.config))
 
-        def term(own: str, other: str) -> Array:
-            """The bfloat16 GEMM of one operand's tangent and the other's quantised value."""
+        def of_x(tangent: Array) -> Array:
+            """A weight-only GEMM, and so is its transpose."""
+            return bind(in_16_bits, operands._replace(x=Operand(tangent.astype(jnp.bfloat16))))[0]
 
-            def multiply(tangent: Array, rest: GemmOperands) -> Array:
-                pair: dict[str, Any] = {own: Operand(tangent.astype(jnp.bfloat16))}
-                pair[other] = Operand(straight_through.in_bfloat16(getattr(rest, other)))
-                return bind(in_16_bits, rest._replace(**pair))[0]
-
-            # Dequantising is left to the backward pass, so that only FP8 is kept until then.
-            checkpointed = jax.checkpoint(multiply, prevent_cse=False)
-            [tangent] = jax.tree.leaves(getattr(tangents, own))
-            return checkpointed(tangent, operands)
+        # Dequantising is left to the backward pass, so that only FP8 is kept until then.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def of_w(tangent: Array, rest: GemmOperands) -> Array:
+            x, w = straight_through.in_bfloat16(rest.x), tangent.astype(jnp.bfloat16)
+            return bind(in_16_bits, rest._replace(x=Operand(x), w=Operand(w)))[0]
 
         first, *rest = (
-            term(own, other)
-            for own, other in (("x", "w"), ("w", "x"))
-            if has_leaves(getattr(tangents, own))
+            *(of_x(tangent) for tangent in jax.tree.leaves(tangents.x)),
+            *(of_w(tangent, operands) for tangent in jax.tree.leaves(tangents.w)),
         )
         return sum(rest, first)
 

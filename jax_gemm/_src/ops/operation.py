@@ -15,7 +15,6 @@ from jax.sharding import NamedSharding
 from jax_gemm._src.backends.protocol import Backend
 from jax_gemm._src.core import shardings
 from jax_gemm._src.core.config import Config, for_gradient
-from jax_gemm._src.core.formats import Format
 
 # Operands are a NamedTuple of pytrees. Where only types are read, the leaves may be types.
 Operands = TypeVar("Operands", bound=tuple[Any, ...])
@@ -108,10 +107,6 @@ class Operation(abc.ABC, Generic[Operands]):
     def kernel_dtypes(self, operands: Operands) -> tuple[np.dtype, ...]:
         """The dtypes that a GPU's tensor cores must take for it to have a kernel; none if none."""
         return ()
-
-    def kernel_format(self, operands: Operands) -> Format | None:
-        """The format in which the backend gets w, if that is quantised."""
-        return None
 
     def shortfall(self) -> str | None:
         """How its kernels fall short of what was asked, as the end of a sentence, if they do."""

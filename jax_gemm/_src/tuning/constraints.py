@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from jax_gemm._src.core.target import Target
-from jax_gemm._src.tuning.plan import Plan, can_store_by_tma, exchanges_gate_up, scale_run
+from jax_gemm._src.tuning.plan import WARP_COLUMNS, Plan, can_store_by_tma, exchanges_gate_up, scale_run
 from jax_gemm._src.tuning.problem import Problem
 
 MAX_CLUSTER = 8
@@ -62,7 +62,9 @@ def _unsupported_features(plan: Plan, problem: Problem, target: Target) -> Itera
         yield "gathered rows cannot be multicast"
     if exchanges_gate_up(plan, problem) and not can_store_by_tma(plan, problem):
         yield "this gated tile needs staging buffers, so a result that TMA stores and no split_k"
-    if problem.row_block and plan.swap_ab:
+    if problem.w_format and not plan.swap_ab:
+        yield "a quantised weight is decoded into registers, which takes swap_ab"
+    if problem.row_block > WARP_COLUMNS and plan.swap_ab:
         yield "this epilogue reduces along rows, which swap_ab spreads over warps"
 
 
@@ -75,7 +77,7 @@ def _illegal_tile(plan: Plan, problem: Problem) -> Iterator[str]:
         m_step = math.lcm(m_step, 64)
     if not problem.w_k_major:
         n_step = math.lcm(n_step, 64)
-    if problem.row_block:
+    if problem.row_block and not plan.swap_ab:
         n_step = math.lcm(n_step, problem.row_block * plan.warp_layout[1])
     if not exchanges_gate_up(plan, problem):
         n_step *= problem.parts
@@ -83,8 +85,10 @@ def _illegal_tile(plan: Plan, problem: Problem) -> Iterator[str]:
     if any(size % step for size, step in zip(plan.tile, steps, strict=True)):
         swapped = "with" if plan.swap_ab else "without"
         yield f"on {plan.backend!r} {swapped} swap_ab, this tile must be a multiple of {steps}"
-    if max(m, n, k * problem.dtype.itemsize // 2) > 256:
-        yield f"a tile is at most (256, 256, {4 * problem.swizzle_elements})"
+    # A box has at most 256 rows, and packed codes reach the others' row length at twice the K.
+    max_k = (8 if problem.w_bytes < 1 and problem.w_k_major else 4) * problem.swizzle_elements
+    if max(m, n) > 256 or k > max_k:
+        yield f"a tile is at most (256, 256, {max_k})"
 
 
 def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
@@ -99,7 +103,9 @@ def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
         scale_per_column = plan.swap_ab or scale_run(plan, problem) < 16
         # A row's reduction must stay in one warp, which takes a wide tile.
         room = 64 if scale_per_column and not problem.row_block else 128
-    if plan.ctas_per_sm > 1:
-        room = min(room, 32 if plan.backend == "sm90" else 128 // plan.ctas_per_sm)
+    if plan.ctas_per_sm > 1 and plan.backend == "sm90":
+        room = min(room, 32 if plan.ctas_per_sm * plan.consumers == 2 else 16)
+    elif plan.ctas_per_sm > 1:
+        room = min(room, 128 // plan.ctas_per_sm)
     if plan.accumulators > room:
         yield f"the tile needs {plan.accumulators} accumulators in each thread, and {room} fit"

@@ -64,12 +64,14 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
     mma = w.mma_cycles * either(w.is_wgmma, 1, c["mma_slowdown"])
     smem = (w.smem_bytes + w.loaded_bytes) * c["smem_byte"] + w.scaled_rows * c["scaled_row"]
     load = w.zero_rows * c["zero_row"] + w.straddling_bytes * c["straddling_byte"]
-    occupied = slowest(mma, smem, load)
+    decoding = w.decoding_instructions * c["decoding_instruction"]
+    occupied = slowest(mma, smem, load, decoding)
     # A warpgroup does one thing at a time, so only a second one can hide its promotion.
     promotion = w.column_promotions * c["column_promotion"]
     serial = slowest(mma, w.smem_bytes * c["smem_byte"], sharpness=16) + promotion
     wgmma_latency = w.is_scaled * serial / w.overlapping_warpgroups
     latency = by_mainloop("stage") + either(w.is_wgmma, wgmma_latency, mma + smem)
+    latency += decoding / w.decoding_warps * c["decoding_latency"]
     latency = slowest(latency, c["load_latency"] / (w.stages - 1))
     latency *= 1 + w.is_narrow * c["narrow"]
     # A few warps cannot issue mma.sync as fast as the tensor cores take it.

@@ -13,6 +13,7 @@ from jax_gemm._src.tuning.plan import (
     can_store_by_tma,
     exchanges_gate_up,
     max_tiles,
+    operand_bytes,
     spare_smem,
     stage_bytes,
 )
@@ -77,13 +78,12 @@ def _streams_w(plan: Plan, problem: Problem) -> bool:
 
 def _tile_inputs(plan: Plan, problem: Problem) -> int:
     """All of the epilogue's arrays that could come through the stages, or none."""
-    m, n, k = plan.tile
     # In ping-pong they would hold up the other warpgroup's stages.
     if plan.ping_pong or plan.split_k > 1 or exchanges_gate_up(plan, problem):
         return 0
-    if m < 64 or problem.columns % 8 or problem.row_block > 64:
+    if plan.tile[0] < 64 or problem.columns % 8 or problem.row_block > 64:
         return 0
-    room = (m + n) * k * problem.dtype.itemsize // (plan.warp_layout[0] * STAGING_BUFFER_BYTES)
+    room = operand_bytes(plan, problem) // (plan.warp_layout[0] * STAGING_BUFFER_BYTES)
     return problem.tile_arrays if problem.tile_arrays <= min(room, _MAX_TILE_INPUTS) else 0
 
 
@@ -95,4 +95,6 @@ def _deferred_stores(plan: Plan, problem: Problem) -> int:
     # A row reduction beside a full accumulator leaves none.
     if problem.row_block and plan.accumulators == 128:
         return 0
+    if problem.w_format:
+        return 1 if problem.gathered else 2
     return 3 if problem.gathered else 4

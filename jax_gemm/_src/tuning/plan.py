@@ -17,6 +17,8 @@ from jax_gemm._src.tuning.problem import Problem
 STAGING_BUFFER_BYTES = 64 * 128
 # Two warpgroups can share this MMA tile even if one must then hold the gate and the other up.
 GATE_UP_EXCHANGE_TILE = (128, 256)
+# Under swap_ab a warp holds this many columns of a row, so it can sum no more.
+WARP_COLUMNS = 16
 
 _BOOKKEEPING_BYTES = 512  # the work queue, and the mbarriers that are not a stage's
 _STAGE_BARRIER_BYTES = 32
@@ -113,16 +115,19 @@ class Plan:
 
 
 def scale_run(plan: Plan, problem: Problem) -> int:
-    """How many consecutive rows of w's tile are sure to share their scale."""
-    assert problem.scale_block
+    """How many consecutive stored rows of w's tile are sure to share their scale; 0 if it has none."""
+    block = problem.w_format.block if problem.w_format else problem.scale_block
+    if block is None:
+        return 0
     up_start = problem.columns if problem.gated and problem.pairing != "halves" else 0
-    return math.gcd(problem.scale_block[0], plan.tile[1] // problem.parts, up_start)
+    rows = plan.tile[1] // problem.parts if problem.w_k_major else plan.tile[2]
+    return math.gcd(block[0], rows, up_start) if block[0] else rows
 
 
 def cp_async_warps(plan: Plan, problem: Problem) -> int:
     """How many of `sm90`'s producer warps fetch gathered rows and scales."""
     if not problem.gathered:
-        return 2 if problem.scale_block else 0
+        return 2 if problem.scale_block or problem.w_format else 0
     # A fourth warpgroup leaves 128 registers for any one instruction, and 216 for a consumer.
     b = plan.mma_tile[1]
     widest_wgmma = b // (2 if problem.scale_block and b > 192 else 1)
@@ -143,13 +148,29 @@ def scale_steps(plan: Plan, problem: Problem) -> int:
     return max(4 * problem.scale_block[1] // plan.tile[2], 1)
 
 
-def stage_bytes(plan: Plan, problem: Problem) -> int:
+def operand_bytes(plan: Plan, problem: Problem) -> int:
+    """Of one stage."""
     m, n, k = plan.tile
-    scales = 0
+    return int((m * problem.dtype.itemsize + n * problem.w_bytes) * k)
+
+
+def scale_bytes(plan: Plan, problem: Problem) -> int:
+    """Of one stage."""
+    m, n, k = plan.tile
     if problem.scale_block:
         blocks = scale_steps(plan, problem) * k // problem.scale_block[1]
-        scales = blocks * (m + n // scale_run(plan, problem))
-    return (m + n) * k * problem.dtype.itemsize + 4 * scales + _STAGE_BARRIER_BYTES
+        return 4 * blocks * (m + n // scale_run(plan, problem))
+    if not (format := problem.w_format):
+        return 0
+    rows, columns = (n, k) if problem.w_k_major else (k, n)
+    runs = rows // scale_run(plan, problem) * (columns // math.gcd(format.block[1] or 0, columns))
+    multipliers = rows * (format.family.has_multiplier and not problem.w_k_major)
+    arrays = (runs * format.scale_dtype.itemsize, runs * format.has_zeros, 4 * multipliers)
+    return sum(16 * max(ceil_div(size, 16), 1) for size in arrays)
+
+
+def stage_bytes(plan: Plan, problem: Problem) -> int:
+    return operand_bytes(plan, problem) + scale_bytes(plan, problem) + _STAGE_BARRIER_BYTES
 
 
 def spare_smem(plan: Plan, problem: Problem, target: Target) -> int:

@@ -7,6 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from jax_gemm._src.core.formats import Format
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -19,7 +21,8 @@ class Problem:
         x_k_major, w_k_major: K is the operand's contiguous axis.
         gathered: the operand whose rows are picked by an index.
         pairing: a second w is the up half of a gated GEMM, or with a second x, a second term.
-        scale_block: the (n, k) block of w's FP8 scales.
+        scale_block: in an FP8 GEMM, the (n, k) block of w's scales.
+        w_format: in a weight-only GEMM, how w is stored. `dtype` is then x's.
         gated: the epilogue takes the two halves of n together.
         row_block: the epilogue reduces over this many columns of a row.
         epilogue_cost: instructions for each element of the result.
@@ -43,6 +46,7 @@ class Problem:
     pairing: Literal["halves", "terms"] | None = None
     plane_splits: tuple[int, ...] = ()
     scale_block: tuple[int, int] | None = None
+    w_format: Format | None = None
     gated: bool = False
     row_block: int = 0
     epilogue_cost: int = 0
@@ -59,6 +63,11 @@ class Problem:
     def columns(self) -> int:
         """Of the result."""
         return self.n // self.parts
+
+    @property
+    def w_bytes(self) -> float:
+        """Of each element of w, without its scale."""
+        return self.w_format.family.bits / 8 if self.w_format else self.dtype.itemsize
 
     @property
     def swizzle_elements(self) -> int:

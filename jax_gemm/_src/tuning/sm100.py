@@ -36,12 +36,12 @@ _LOADED_BYTES_PER_CYCLE = 48
 
 
 def serves(problem: Problem, target: Target) -> bool:
-    """False if the GEMM is left to `mma`, whose loader can gather rows and read a pair."""
+    """False if the GEMM is left to `mma`, which gathers rows, reads a pair and decodes w."""
     if not target.has_tcgen05:
         raise ValueError(
             f"backend 'sm100' needs a B200 or another GPU with tcgen05, not {target.arch}"
         )
-    return problem.gathered is None and problem.pairing is None
+    return not (problem.gathered or problem.pairing or problem.w_format)
 
 
 def rank(plans: Sequence[Plan], problem: Problem, target: Target) -> list[Plan]:

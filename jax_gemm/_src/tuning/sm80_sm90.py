@@ -70,9 +70,11 @@ def _tiles(
     rows = problem.m if problem.x_k_major else max(problem.m, 64)
     if problem.gathered == "x" and problem.x_k_major:
         rows = min(rows, _MAX_GATHERED_ROWS)
+    if problem.w_format and swap_ab and (backend == "sm90" or is_sole_mainloop):
+        return _weight_only_tiles(sorted({8, *heights}), widths, rows, problem)
     if backend == "mma" and not is_sole_mainloop:
         # Beside `sm90` it wins only by starting sooner: with a few 16-bit rows and a short K.
-        if not swap_ab or rows > 16 or problem.k > 256 or problem.scale_block:
+        if not swap_ab or rows > 16 or problem.k > 256 or problem.scale_block or problem.w_format:
             return []
         heights, widths = (16,), (32, 48, 64)
     tallest = min((height for height in heights if height >= rows), default=heights[-1])
@@ -81,6 +83,19 @@ def _tiles(
         for m, n in itertools.product(heights, widths)
         if m <= tallest and m + n <= 384 and (backend == "mma" or n >= 32)
         for k in _tile_ks(backend, m + n, problem, is_sole_mainloop)
+    ]
+
+
+def _weight_only_tiles(
+    heights: Sequence[int], widths: Sequence[int], rows: int, problem: Problem
+) -> list[tuple[int, int, int]]:
+    """w takes little room, so a stage takes as much of K as x leaves room for."""
+    tallest = min((height for height in heights if height >= rows), default=heights[-1])
+    return [
+        (m, n, k)
+        for m, n, k in itertools.product(heights, widths, (64, 128, 256, 512))
+        if m <= tallest and m + n <= 448
+        if k == 64 or (k < 2 * problem.k and (2 * m + n * problem.w_bytes) * k <= 48 * 1024)
     ]
 
 
@@ -124,6 +139,9 @@ def _clusters(
 
 def _multicast_clusters(m: int, n: int, problem: Problem) -> list[tuple[int, int]]:
     """The clusters in which a tile may gain by multicast."""
+    if problem.w_format:
+        # Most of a stage is x.
+        return [(1, 2)] if m >= 16 else []
     if problem.kind == "batched":
         return [(2, 1)] if m * n >= 128 * 160 else []
     # Pairs along N serve where tiles do not pair up along M.
@@ -137,16 +155,15 @@ def _layouts(
     parts = (problem.parts, 1) if swap_ab else (1, problem.parts)
     a, b = mma_tile[0] // parts[0], mma_tile[1] // parts[1]
     if backend == "mma":
-        layout = _mma_warp_layout(a, b // max(problem.row_block // 8, 1), mma_tile)
+        layout = _mma_warp_layout(a, b if swap_ab else b // max(problem.row_block // 8, 1), mma_tile)
         for ctas_per_sm in (1, 2, 4):
             yield {"warp_layout": layout, "ctas_per_sm": ctas_per_sm}
         return
-    if a % 128 == 0 or mma_tile == GATE_UP_EXCHANGE_TILE:
-        yield {"warp_layout": (2, 1)}
-    else:
-        yield {"warp_layout": (1, 1)}
-        if split_k == 1:
-            yield {"warp_layout": (1, 1), "ctas_per_sm": 2}
+    warpgroups = 2 if a % 128 == 0 or mma_tile == GATE_UP_EXCHANGE_TILE else 1
+    # Decoding waits on its own latencies, which more warps hide.
+    max_ctas = 4 - warpgroups if problem.w_format else 2 if warpgroups == split_k == 1 else 1
+    for ctas_per_sm in range(1, max_ctas + 1):
+        yield {"warp_layout": (warpgroups, 1), "ctas_per_sm": ctas_per_sm}
     if split_k == 1 and math.prod(mma_tile) >= 64 * 128:
         yield {"warp_layout": (1, 1), "ping_pong": True}
 

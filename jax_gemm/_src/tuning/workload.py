@@ -32,6 +32,7 @@ class Workload(NamedTuple):
     warps: Any  # that share a tile
     is_narrow: Any  # a swapped tile with one wgmma's rows of w, and more of x
     is_scaled: Any
+    is_weight_only: Any
     # The grid.
     tiles_per_sm: Any  # the mean
     busiest_tiles: Any  # on the busiest SM
@@ -49,6 +50,8 @@ class Workload(NamedTuple):
     column_promotions: Any  # a thread's FP8 scale-and-adds, where each column has its own scale
     scaled_rows: Any
     overlapping_warpgroups: Any
+    decoding_instructions: Any  # of each of the SM's four schedulers
+    decoding_warps: Any  # on each scheduler
     # One tile's epilogue.
     tma_store_bytes: Any
     direct_store_bytes: Any
@@ -92,8 +95,11 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
     read = (
         a * pieces + a / 64 * b if is_wgmma else a * plan.warp_layout[1] + b * plan.warp_layout[0]
     )
+    if problem.w_format and is_wgmma:
+        read -= a * (1 - problem.w_bytes / size)
+    w_row = k * problem.w_bytes
     x_pitch = (problem.k if problem.x_k_major else problem.m) * size
-    w_pitch = (problem.k if problem.w_k_major else problem.n) * size
+    w_pitch = (problem.k if problem.w_k_major else problem.n) * problem.w_bytes
     scale_blocks = k / problem.scale_block[1] if problem.scale_block else 0
     gathered_rows = (
         0 if not (problem.gathered and is_wgmma) else m if problem.gathered == "x" else n
@@ -113,21 +119,24 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         warps=plan.tile_warps,
         is_narrow=is_wgmma and plan.swap_ab and n == 64 < m,
         is_scaled=scale_blocks > 0,
+        is_weight_only=problem.w_format is not None,
         tiles_per_sm=ctas / target.multiprocessors,
         busiest_tiles=busiest,
         waves=waves,
         k_steps=_k_steps(plan, problem),
         mma_cycles=a * b * k * (size if is_wgmma else 2) / target.flops_per_cycle,
         smem_bytes=read * k * size,
-        loaded_bytes=(rows.real + n) * k * size,
-        l2_bytes=(rows.real / plan.cluster[1] + n / plan.cluster[0]) * k * size,
+        loaded_bytes=rows.real * k * size + n * w_row,
+        l2_bytes=rows.real / plan.cluster[1] * k * size + n / plan.cluster[0] * w_row,
         zero_rows=is_wgmma * rows.zeros * k * size / 128,
-        straddling_bytes=(m * (x_pitch % 128 > 0) + n * (w_pitch % 128 > 0)) * k * size,
+        straddling_bytes=m * k * size * (x_pitch % 128 > 0) + n * w_row * (w_pitch % 128 > 0),
         gathered_bytes=gathered_rows * k * size,
         gathers_widely=cp_async_warps(plan, problem) > 2,
         column_promotions=plan.swap_ab * scale_blocks * a * b / 128,
         scaled_rows=scale_blocks * m,
         overlapping_warpgroups=min(plan.warp_layout[0], max(a / 64, 1)),
+        decoding_instructions=n * k / 128 * _decoding_instructions(problem),
+        decoding_warps=max(plan.tile_warps / 4, 1),
         tma_store_bytes=elements * problem.result_bytes * (1 - direct),
         direct_store_bytes=elements * problem.result_bytes * direct,
         direct_input_bytes=(plan.tile_inputs == 0) * elements * 2 * problem.tile_arrays,
@@ -137,9 +146,18 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         split_k_bytes=(plan.split_k > 1) * m * n * 4,
         memory_cycles=_memory_bytes(problem) / target.memory_bytes_per_cycle,
         w_is_cached=is_wgmma and not plan.streams_w,
-        short_runs=plan.streams_w * 128 / ((k if problem.w_k_major else columns) * size),
-        megabytes_in_flight=plan.streams_w * active_ctas * plan.stages * n * k * size / 2**20,
+        short_runs=plan.streams_w * 128 / ((k if problem.w_k_major else columns) * problem.w_bytes),
+        megabytes_in_flight=plan.streams_w * active_ctas * plan.stages * n * w_row / 2**20,
     )
+
+
+def _decoding_instructions(problem: Problem) -> float:
+    """For each weight, as counted in the kernels of ffi/kernels/decoding."""
+    if not (format := problem.w_format):
+        return 0
+    per_code = {"uint4": 1.9, "e2m1": 2.4, "e4m3": 3.5}[format.family.element]
+    codes_per_scale = min(format.block[1] or 128, 128) if problem.w_k_major else 8
+    return per_code + 12 / max(codes_per_scale, 4)
 
 
 def _usable_multiprocessors(plan: Plan, target: Target) -> int:
@@ -201,4 +219,5 @@ def _memory_bytes(problem: Problem) -> float:
     results = problem.batch * problem.m * problem.columns * problem.result_bytes
     matrices = sum(count for _, count in _group_sizes(problem))
     batch = 1 if problem.kind == "grouped_wgrad" else problem.batch * problem.terms
-    return results + batch * (problem.m + matrices * problem.n) * problem.k * problem.dtype.itemsize
+    rows = problem.m * problem.dtype.itemsize + matrices * problem.n * problem.w_bytes
+    return results + batch * rows * problem.k

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_gemm._src.backends.cuda.padding import pad_parts, round_up, trim_parts
-from jax_gemm._src.epilogue.fusion import ROW_SUM_BLOCK, Fusion, Input
+from jax_gemm._src.epilogue.fusion import Fusion, Input
 from jax_gemm._src.jit.source import InputPort
 from jax_gemm._src.tuning.plan import ceil_div
 
@@ -52,7 +52,7 @@ def result_buffers(fusion: Fusion, rows: Sequence[int], columns: int) -> list[ja
             width = result.parts * round_up(columns, 8)
             buffers.append(jax.ShapeDtypeStruct((*rows, width), result.dtype))
         if result.kind in ("row_sum", "quantized"):
-            blocks = ceil_div(columns, result.block or ROW_SUM_BLOCK)
+            blocks = ceil_div(columns, result.row_block)
             buffers.append(jax.ShapeDtypeStruct((*rows, blocks), jnp.float32))
     return buffers
 

@@ -15,15 +15,15 @@ from jax.typing import DTypeLike
 
 from jax_gemm._src import epilogue
 from jax_gemm._src.backends.cuda import batch as batching
-from jax_gemm._src.backends.cuda import fused, launch
+from jax_gemm._src.backends.cuda import fused, launch, weights
 from jax_gemm._src.backends.cuda.padding import pad_axis, pad_parts, round_up, trim_axis
 from jax_gemm._src.core import target
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.formats import FP8, Format, Fp8Block
+from jax_gemm._src.core.formats import Fp8Block
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion, Result
 from jax_gemm._src.jit import source
-from jax_gemm._src.tuning.plan import cluster_count
+from jax_gemm._src.tuning.plan import WARP_COLUMNS, cluster_count
 from jax_gemm._src.tuning.problem import Problem
 from jax_gemm._src.tuning.select import Selection, select
 
@@ -32,7 +32,7 @@ MAX_ROWS = 2**30
 MAX_COLUMNS = 2**28
 
 
-def refusal(dtype: DTypeLike, w_format: Format | None = None) -> str | None:
+def refusal(dtype: DTypeLike) -> str | None:
     """Why the target GPU has no kernel that multiplies in `dtype`; None if it has one."""
     gpu, name = target.current(), np.dtype(dtype).name
     if name not in ("bfloat16", "float16", "float8_e4m3fn"):
@@ -41,10 +41,6 @@ def refusal(dtype: DTypeLike, w_format: Format | None = None) -> str | None:
         return f"the kernels need sm_80 or later, and this GPU is {gpu.arch}"
     if name == "float8_e4m3fn" and not gpu.has_fp8:
         return f"the FP8 kernels need sm_89 or later, and this GPU is {gpu.arch}"
-    if w_format and dtype != FP8:
-        return f"no kernel decodes a weight of {w_format}"
-    if w_format and not set(w_format.block) <= {64, 128}:
-        return f"the FP8 kernels take no weight in blocks of {w_format.block}"
     return None
 
 
@@ -68,8 +64,7 @@ def batched_gemm(
     for axis in summed_axes:
         x, w = (a.but(values=pad_axis(a.values, axis, max(a.shape[axis], 1))) for a in (x, w))
 
-    k = _aligned_k(x, x_k_major, w_k_major)
-    x, w = _aligned(x, k, x_k_major), _aligned(w, k, w_k_major, fusion.parts)
+    x, w = _aligned_operands(x, w, x_k_major, w_k_major, fusion.parts)
     rows = (*axes, _mn(x, x_k_major))
     inputs = [a if a.shape[-2] == 1 else pad_axis(a, -2, rows[-1]) for a in inputs]
     batch = batching.simplify(
@@ -87,7 +82,7 @@ def batched_gemm(
             batch=math.prod(batch.result_axes),
             terms=batch.terms,
         ),
-        [x.values, w.values, x.scales, w.scales],
+        _arguments(x, w),
         {"summed_axes": np.uint32(sum(summed << i for i, summed in enumerate(batch.summed)))},
         _Epilogue(fusion, inputs, rows, columns),
         config,
@@ -125,9 +120,10 @@ def grouped_gemm(
             for a, read in zip(inputs, fusion.inputs, strict=True)
         ]
 
-    k = _aligned_k(x, True, w_k_major)
-    x, x2 = _aligned(x, k, True), x2 and _aligned(x2, k, True)
-    w, w2 = _aligned(w, k, w_k_major, parts_in_w), w2 and _aligned(w2, k, w_k_major, parts_in_w)
+    if w2:
+        second_x, w2 = _aligned_operands(x2 or x, w2, True, w_k_major, parts_in_w)
+        x2 = x2 and second_x
+    x, w = _aligned_operands(x, w, True, w_k_major, parts_in_w)
     return _launch(
         "grouped_fp8" if x.format else "grouped",
         _problem(
@@ -144,7 +140,7 @@ def grouped_gemm(
             pairing=pairing,
             plane_splits=plane_splits,
         ),
-        [x.values, w.values, x.scales, w.scales, groups.bounds, x_rows, x2, w2, groups.expert_ids],
+        [*_arguments(x, w, groups.bounds, x_rows), x2, w2, groups.expert_ids],
         _group_attributes(groups),
         _Epilogue(fusion, inputs, (m,), columns),
         config,
@@ -202,7 +198,15 @@ def _mn(a: Operand, k_major: bool) -> int:
 
 def _regrouped(a: Operand, batch: tuple[int, ...], stacked: int) -> Operand:
     """With other batch axes, and each `stacked` matrices as one. Scales are only read as rows."""
-    return a.but(values=a.values.reshape(*batch, stacked * a.shape[-2], a.shape[-1]))
+    *_, rows, columns = a.values.shape
+    return a.but(values=a.values.reshape(*batch, stacked * rows, columns))
+
+
+def _arguments(x: Operand, w: Operand, *indices: Array | None) -> list[Array | Operand | None]:
+    """In the handlers' order, where an FP8 GEMM's scales are among the fixed arguments."""
+    if x.format:
+        return [x.values, w.values, x.scales, w.scales, *indices]
+    return [x.values, w.values, *indices, w.but(values=None)]
 
 
 def _group_attributes(groups: Groups) -> dict[str, Any]:
@@ -215,10 +219,17 @@ def _zeros(fusion: Fusion, rows: Sequence[int], columns: int) -> list[Array]:
     return fused.from_buffers(fusion, buffers, columns)
 
 
-def _aligned_k(x: Operand, x_k_major: bool, w_k_major: bool) -> int:
-    """K, padded so that it is not 0 and rows along it are multiples of 16 bytes."""
-    k = max(x.shape[-1 if x_k_major else -2], 1)
-    return round_up(k, 16 // x.dtype.itemsize) if x_k_major or w_k_major else k
+def _aligned_operands(
+    x: Operand, w: Operand, x_k_major: bool, w_k_major: bool, parts: int
+) -> tuple[Operand, Operand]:
+    """Padded so that K is not 0, and that every row is a multiple of 16 bytes."""
+    k = max(_mn(x, not x_k_major), 1)
+    k = round_up(k, 16 // x.dtype.itemsize) if x_k_major or w_k_major else k
+    w = w if x.format else weights.unquantized_if_empty(w, x.dtype)
+    if x.format or not w.format:
+        return _aligned(x, k, x_k_major), _aligned(w, k, w_k_major, parts)
+    w = weights.aligned(w, parts)
+    return _aligned(x, w.shape[-1] if w_k_major else k, x_k_major), w
 
 
 def _aligned(a: Operand, k: int, k_major: bool, parts: int = 1) -> Operand:
@@ -236,7 +247,8 @@ def _problem(x: Operand, w: Operand, x_k_major: bool, w_k_major: bool, **fields:
         n=fields.pop("n", _mn(w, w_k_major)),
         k=fields.pop("k", _mn(x, not x_k_major)),
         dtype=x.dtype,
-        scale_block=cast(Fp8Block, w.format.block) if w.format else None,
+        scale_block=cast(Fp8Block, w.format.block) if x.format and w.format else None,
+        w_format=None if x.format else w.format,
         x_k_major=x_k_major,
         w_k_major=w_k_major,
         **fields,
@@ -252,7 +264,7 @@ def _launch(
     config: Config,
 ) -> list[Array]:
     """Plans and calls a GEMM's kernel. Arguments that are None are left out."""
-    fusion = tail.fusion
+    fusion = tail.fusion.summing_rows_in(WARP_COLUMNS) if problem.w_format else tail.fusion
     columns = problem.n // fusion.parts
     inputs = [
         fused.input_buffer(a, read, tail.rows, columns)

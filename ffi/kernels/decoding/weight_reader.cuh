@@ -1,0 +1,170 @@
+// Reads a quantised w from a stage, as the A operand of 16-bit MMAs. A warp has 16 rows of A, and
+// each step is 16 values of K. A thread's four registers are pairs along K, at (row, K) =
+// (lane_a, lane_b), (lane_a + 8, lane_b), (lane_a, lane_b + 8) and (lane_a + 8, lane_b + 8).
+#pragma once
+
+#include "decoding/pair_scales.cuh"
+
+namespace jax_gemm {
+
+template <class Traits>
+class WeightReader {
+  using W = typename Traits::W;
+  using Stage = WeightStageScales<Traits>;
+  using Scales = PairScales<Traits>;
+  using Coord = WarpCoord<Traits>;
+  static constexpr WeightFormat kFormat = Traits::kWFormat;
+  using Codes = Decoder<kFormat.code, Traits::kElement>;
+  static_assert(Traits::kSwapAB, "only A can come from registers");
+
+ public:
+  // The fragment of `step`, in the 16 rows from `origin`. A stage's steps must come in order.
+  JG_DEVICE uint4 read(uint32_t tile_smem, const Stage& stage, int origin, int step) {
+    if constexpr (kFormat.is_packed() && W::kKMajor) return packed(tile_smem, stage, origin, step);
+    if constexpr (kFormat.is_packed() && !W::kKMajor) {
+      return packed_transposed(tile_smem, stage, origin, step);
+    }
+    if constexpr (!kFormat.is_packed() && W::kKMajor) return bytes(tile_smem, stage, origin, step);
+    if constexpr (!kFormat.is_packed() && !W::kKMajor) {
+      return bytes_transposed(tile_smem, stage, origin, step);
+    }
+  }
+
+  // All the tile's threads call these, before its first mainloop and after its last.
+  static JG_DEVICE void prefetch(const Params& p, const Work& work, Coord coord) {
+    for_each_multiplier(p, work, coord, [](const float* at, int, int) { ptx::prefetch_to_l1(at); });
+  }
+
+  static JG_DEVICE void finish(const Params& p, const Work& work, Coord coord,
+                               typename Traits::Accumulators& acc) {
+    for_each_multiplier(p, work, coord, [&](const float* at, int a, int half) {
+      const float multiplier = __ldg(at);
+#pragma unroll
+      for (int i = 0; i < Traits::kFragmentsB * 2; ++i) {
+        acc[a][i / 2 * 4 + half * 2 + i % 2] *= multiplier;
+      }
+    });
+    if constexpr (!kFormat.is_packed() && !W::kKMajor) restore_row_order(acc);
+  }
+
+ private:
+  // A 16-byte chunk is a run of 32 codes. ldmatrix gives a thread two words of it, whose four
+  // nibbles are its pairs for two steps.
+  JG_DEVICE uint4 packed(uint32_t tile_smem, const Stage& stage, int origin, int step) {
+    if (step % 4 == 0) {
+      words_ = ptx::ldmatrix<false>(
+          tile_smem + W::chunk_offset(origin, lane_index() % 16, step / 2 + lane_index() / 16));
+    }
+    if (Stage::starts_run(step * 16)) {
+      by_row_ = Scales(stage, Stage::index(origin, Coord::lane_a(), step * 16, 0),
+                       Stage::index(origin, Coord::lane_a() + 8, step * 16, 0));
+    }
+    const auto pair = [&](int row, int nibble) {
+      const uint32_t words[4] = {words_.x, words_.y, words_.z, words_.w};
+      return by_row_.broadcast(row).apply(Codes::pair(words[step % 4 / 2 * 2 + row], nibble));
+    };
+    const int first = step % 2 * 2;
+    return {pair(0, first), pair(1, first), pair(0, first + 1), pair(1, first + 1)};
+  }
+
+  // ldmatrix.trans gives a thread the same word of two stored rows. Its nibbles are four rows of A,
+  // 8 apart, so this warp's are one byte of it.
+  JG_DEVICE uint4 packed_transposed(uint32_t tile_smem, const Stage& stage, int origin, int step) {
+    const uint2 loaded = load_transposed(tile_smem, origin / 32, step);
+    const uint32_t words = __byte_perm(loaded.x, loaded.y, origin % 32 ? 0x7351 : 0x6240);
+    const auto scales = [&](int n) {
+      return Scales(stage, Stage::index(step * 16, n, origin, 0),
+                    Stage::index(step * 16, n + 1, origin, 0));
+    };
+    const Scales early = scales(Coord::lane_b()), late = scales(Coord::lane_b() + 8);
+    return {early.apply(Codes::pair(words, 0)), early.apply(Codes::pair(words, 1)),
+            late.apply(Codes::pair(words, 2)), late.apply(Codes::pair(words, 3))};
+  }
+
+  // ldmatrix would give a thread four neighbours along K, and it needs two and two.
+  JG_DEVICE uint4 bytes(uint32_t tile_smem, const Stage& stage, int origin, int step) {
+    uint32_t loaded[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t chunk = W::chunk_offset(origin, Coord::lane_a() + i % 2 * 8, step);
+      loaded[i] = ptx::load_smem_16_bits(tile_smem + chunk + Coord::lane_b() + i / 2 * 8);
+    }
+    const auto pair = [&](int i) {
+      const int n = Coord::lane_a() + i % 2 * 8, k = Coord::lane_b() + i / 2 * 8;
+      return Scales(stage, Stage::index(origin, n, step * 16, k),
+                    Stage::index(origin, n, step * 16, k + 1))
+          .apply(Codes::pair(loaded[i]));
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  // ldmatrix.trans moves two bytes at a time, so a thread gets rows 2 lane_a and 2 lane_a + 1 of A.
+  // They stand in for its own two, until `restore_row_order`.
+  JG_DEVICE uint4 bytes_transposed(uint32_t tile_smem, const Stage& stage, int origin, int step) {
+    const uint2 loaded = load_transposed(tile_smem, origin / 16, step);
+    const auto pair = [&](int i) {
+      const int n = Coord::lane_b() + i / 2 * 8, k = 2 * Coord::lane_a() + i % 2;
+      const uint32_t by_row = __byte_perm(i / 2 ? loaded.y : loaded.x, 0, 0x3120);
+      return Scales(stage, Stage::index(step * 16, n, origin, k),
+                    Stage::index(step * 16, n + 1, origin, k))
+          .apply(Codes::pair(by_row >> i % 2 * 16));
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  // One chunk of a step's first and second 8 stored rows.
+  JG_DEVICE uint2 load_transposed(uint32_t tile_smem, int chunk, int step) {
+    if (step % 2) return {words_.z, words_.w};
+    words_ = ptx::ldmatrix<true>(tile_smem + W::chunk_offset(step * 16, lane_index(), chunk));
+    return {words_.x, words_.y};
+  }
+
+  // Row r is element r % 2 of the lanes with lane_a = r / 2.
+  static JG_DEVICE void restore_row_order(typename Traits::Accumulators& acc) {
+    const bool is_odd = Coord::lane_a() % 2, has_late_rows = Coord::lane_a() >= 4;
+    const int first_source = (Coord::lane_a() / 2 + is_odd * 4) * 4 + lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < Traits::kFragmentsA * Traits::kFragmentsB * 2; ++i) {
+      float* rows = &acc[i / 2 / Traits::kFragmentsB][i / 2 % Traits::kFragmentsB * 4 + i % 2];
+      const float first = __shfl_sync(kAllLanes, has_late_rows ? rows[2] : rows[0], first_source);
+      const float second =
+          __shfl_sync(kAllLanes, has_late_rows ? rows[0] : rows[2], first_source ^ 16);
+      rows[0] = is_odd ? second : first, rows[2] = is_odd ? first : second;
+    }
+  }
+
+  // Calls visit(address, fragment along A, half of its rows) for the multipliers that the mainloop
+  // leaves out. Rows with no expert have none.
+  template <class Visit>
+  static JG_DEVICE void for_each_multiplier(const Params& p, const Work& work, Coord coord,
+                                            Visit visit) {
+    if (work.k.size() == 0 || !kFormat.has_multiplier || Stage::kHasMultiplier) return;
+#pragma unroll
+    for (int i = 0; i < Traits::kFragmentsA * 2; ++i) {
+      const uint32_t row = coord.origin_a(i / 2) + coord.warp_a() + coord.lane_a() + i % 2 * 8;
+      const bool is_up = Traits::kParts == 2 && row >= W::kPartMN;
+      const bool is_second = Traits::kPairing == Pairing::kHalves && is_up;
+      const char* first = is_second ? paired(p).w2_scales.multiplier : p.scales.w.multiplier;
+      const int n = min(work.n.begin + row % W::kPartMN, p.n - 1) +
+                    (is_up && !is_second ? p.scales.n_blocks / 2 : 0);
+      visit(reinterpret_cast<const float*>(first) + int64_t{work.w_matrix} * p.scales.n_blocks + n,
+            i / 2, i % 2);
+    }
+  }
+
+  uint4 words_;
+  Scales by_row_;
+};
+
+// What the mainloops use of it when w is not quantised.
+template <class Traits>
+struct NoWeightReader {
+  static JG_DEVICE void prefetch(const Params&, const Work&, WarpCoord<Traits>) {}
+  static JG_DEVICE void finish(const Params&, const Work&, WarpCoord<Traits>,
+                               typename Traits::Accumulators&) {}
+};
+
+template <class Traits>
+using WeightReaderOf = Conditional<Traits::kWeightOnly, WeightReader<Traits>, NoWeightReader<Traits>>;
+
+}  // namespace jax_gemm

@@ -1,0 +1,48 @@
+"""A weight-only GEMM's w, as its kernel reads it. `WeightScales` in abi.h has the layouts."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_gemm._src.backends.cuda.padding import SCOPE, pad_axis, pad_parts, round_up
+from jax_gemm._src.core.formats import E8M0, scales_shape
+from jax_gemm._src.core.operands import Operand
+
+_PACKED_SCALE_COLUMNS = 16
+
+
+def unquantized_if_empty(w: Operand, dtype: np.dtype) -> Operand:
+    """A kernel needs some weight to read, and zeros are simplest to pad."""
+    return Operand(jnp.zeros(w.shape, dtype)) if w.format and 0 in w.shape else w
+
+
+def aligned(w: Operand, parts: int) -> Operand:
+    """With the rows of each array a multiple of 16 bytes. Packed codes always are."""
+    assert w.format
+    if w.scales.dtype == E8M0:
+        w = _with_scales(w, lax.bitcast_convert_type(w.scales, np.uint8))
+    if not w.format.is_packed:
+        values = pad_axis(w.values, -1, round_up(w.shape[-1], 16))
+        blocks = scales_shape(values.shape, w.format.block)[-1]
+        return _with_scales(w.but(values=values), pad_axis(_widened(w.scales), -1, blocks))
+    width = round_up(w.shape[-2] // parts, _PACKED_SCALE_COLUMNS)
+    padded = jax.tree.map(lambda a: pad_parts(a, parts, width), w.but(values=None))
+    return padded.but(values=w.values)
+
+
+def _with_scales(w: Operand, scales: Array) -> Operand:
+    assert w.format
+    return w.but(scales=scales, format=dataclasses.replace(w.format, scale_dtype=scales.dtype))
+
+
+def _widened(scales: Array) -> Array:
+    """cp.async copies no less than four bytes, and FP8's scales are copied one at a time."""
+    if scales.dtype == np.uint8:
+        scales = lax.bitcast_convert_type(scales, E8M0)
+    with jax.named_scope(SCOPE):
+        return scales.astype(np.float32)
