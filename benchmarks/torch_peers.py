@@ -21,36 +21,36 @@ Tensor = Any
 
 
 def cublas(o: GemmOperands) -> Call:
-    return functools.partial(torch.matmul, _shared(o.x), _shared(o.w).mT)
+    return functools.partial(torch.matmul, shared(o.x), shared(o.w).mT)
 
 
 def cublas_blockwise(o: GemmOperands) -> Call:
     rows = len(o.x.values)
-    x, x_scales = (_shared(_padded_rows(a)) for a in (o.x.values, o.x.scales))
-    w, w_scales = _shared(o.w.values), _shared(o.w.scales)
+    x, x_scales = (shared(_padded_rows(a)) for a in (o.x.values, o.x.scales))
+    w, w_scales = shared(o.w.values), shared(o.w.scales)
     x_scales = x_scales.T.contiguous().T  # Column-major.
     return lambda: torch._scaled_mm(x, w.T, x_scales, w_scales.T, out_dtype=torch.bfloat16)[:rows]
 
 
 def cutlass(o: GemmOperands) -> Call:
     ends = _group_ends(o.group_sizes)
-    return functools.partial(torch._grouped_mm, _shared(o.x), _shared(o.w).mT, offs=ends)
+    return functools.partial(torch._grouped_mm, shared(o.x), shared(o.w).mT, offs=ends)
 
 
 def cutlass_weight_gradient(o: GradientOperands) -> Call:
     # With the ragged axis outermost in both operands, groups may start at any row.
     ends = _group_ends(o.group_sizes)
-    return functools.partial(torch._grouped_mm, _shared(o.dy).T, _shared(o.x), offs=ends)
+    return functools.partial(torch._grouped_mm, shared(o.dy).T, shared(o.x), offs=ends)
 
 
 def compiled_layer(o: LayerOperands) -> Call:
     arrays = o.x, o.w_gate_up, o.w_down, o.router_weights, o.expert_ids
-    return functools.partial(_compiled_layer(), *map(_shared, arrays))
+    return functools.partial(_compiled_layer(), *map(shared, arrays))
 
 
 def compiled_training_step(o: LayerOperands) -> Call:
-    trained = [_shared(a).requires_grad_() for a in (o.x, o.w_gate_up, o.w_down, o.router_weights)]
-    expert_ids, dy = _shared(o.expert_ids), _shared(o.dy)
+    trained = [shared(a).requires_grad_() for a in (o.x, o.w_gate_up, o.w_down, o.router_weights)]
+    expert_ids, dy = shared(o.expert_ids), shared(o.dy)
 
     def step() -> tuple[Tensor, ...]:
         y = _compiled_layer()(*trained, expert_ids)
@@ -66,6 +66,10 @@ def chain(calls: Sequence[Call], *, graphed: bool) -> Call:
         return [call() for call in calls]
 
     return _Graph(run_all) if graphed and torch_has_gpu() else run_all
+
+
+def shared(a: jax.Array) -> Tensor:
+    return torch.from_dlpack(a.block_until_ready())
 
 
 def to_jax(result: Any) -> Any:
@@ -118,12 +122,8 @@ def _layer(
     return (y[rows.view(tokens, top_k)].float() * router_weights[..., None]).sum(1).to(x.dtype)
 
 
-def _shared(a: jax.Array) -> Tensor:
-    return torch.from_dlpack(a.block_until_ready())
-
-
 def _group_ends(group_sizes: Any) -> Tensor:
-    return _shared(group_sizes).cumsum(0, dtype=torch.int32)
+    return shared(group_sizes).cumsum(0, dtype=torch.int32)
 
 
 def _padded_rows(a: jax.Array) -> jax.Array:
