@@ -1,4 +1,4 @@
-"""Times jax_gemm beside stock JAX and, where PyTorch is installed, cuBLAS and CUTLASS.
+"""Times jax_gemm beside stock JAX and, where they are installed, cuBLAS, CUTLASS and Humming.
 
 Every result is checked before it is timed. Filters take shell patterns, as in
 `python -m benchmarks --suites 'grouped*' --cases 'qwen*' --skip ragged_dot`.
@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add, method = parser.add_argument, runner.Method()
     add("--suites", **patterns, help=f"of {', '.join(suites.SUITES)}; by default all")
     add("--cases", **patterns, help="by default all")
-    add("--contenders", **patterns, help="by default all but ours-kn and ours-bf16-x")
+    add("--contenders", **patterns, help="by default all but some variants of ours")
     add("--skip", **patterns, help="contenders to leave out")
     add(
         "--configs",
@@ -122,6 +122,7 @@ def _lineups(options: argparse.Namespace) -> list[runner.Lineup]:
         return (
             (asked if options.contenders else not contender.optional)
             and not _matches(contender.name, options.skip)
+            and contender.installed
             and (contender.runs_as == "jit" or torch_shares_device())
         )
 

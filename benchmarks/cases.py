@@ -2,7 +2,8 @@
 
 A case file maps each suite to its named cases. A case is the fields of one of the shapes below, or
 the name of the suite that holds them under the same case name. A grouped case may give `m` and
-`experts` in place of its group sizes, which are then drawn at random.
+`experts` in place of its group sizes, which are then drawn at random. A case of a weight-only
+suite also names its weights' `format`.
 """
 
 from __future__ import annotations
@@ -71,6 +72,7 @@ class Case:
     suite: str
     name: str
     shape: Shape
+    format: str | None = None
 
 
 def load(path: Path = DEFAULT_FILE) -> list[Case]:
@@ -80,7 +82,8 @@ def load(path: Path = DEFAULT_FILE) -> list[Case]:
         for name, fields in named.items():
             if isinstance(fields, str):
                 fields = suites.get(fields, {}).get(name, {})
-            cases.append(Case(suite, name, _shape(fields, f"{suite}/{name} in {path}")))
+            shape = _shape(fields, f"{suite}/{name} in {path}")
+            cases.append(Case(suite, name, shape, fields.get("format")))
     return cases
 
 
@@ -93,7 +96,9 @@ def _drawn_groups(m: int, n: int, k: int, experts: int) -> Grouped:
 
 def _shape(fields: dict[str, Any], where: str) -> Shape:
     hashable: dict[str, Any] = {
-        key: tuple(item) if isinstance(item, list) else item for key, item in fields.items()
+        key: tuple(item) if isinstance(item, list) else item
+        for key, item in fields.items()
+        if key != "format"
     }
     for kind in (Dense, Grouped, Layer, Matrix, _drawn_groups):
         try:

@@ -22,6 +22,24 @@ from benchmarks.cases import Dense, Grouped, Layer, Matrix
 ACTIVATION_BLOCK = (1, 128)
 WEIGHT_BLOCK = (128, 128)
 
+
+class Packing(NamedTuple):
+    """A `PackedWeight`'s static fields."""
+
+    format: str
+    group_size: int
+    has_zeros: bool = False
+
+
+# A weight's format is "bf16", "fp8" (in blocks of WEIGHT_BLOCK) or one of these.
+PACKINGS = {
+    "mxfp4": Packing("mxfp4", 32),
+    "nvfp4": Packing("nvfp4", 16),
+    "int4-g32": Packing("int4", 32),
+    "int4-g128": Packing("int4", 128),
+    "uint4-g128-zeros": Packing("int4", 128, has_zeros=True),
+}
+
 # Large operands repeat their noise, since a random generator takes long to compile for each shape.
 # The period is prime, so that no two rows are equal.
 NOISE = jax.ShapeDtypeStruct((5, 1_048_573), jnp.float32)
@@ -34,8 +52,8 @@ def noise(seed: int) -> Array:
 
 
 class GemmOperands(NamedTuple):
-    x: Any  # An array or a BlockScaled, as is w.
-    w: Any
+    x: Any  # An array or a BlockScaled.
+    w: Any  # Either of those, or a PackedWeight.
     bias: Array
     group_sizes: Array | None
 
@@ -43,6 +61,12 @@ class GemmOperands(NamedTuple):
 class GradientOperands(NamedTuple):
     x: Array
     dy: Array
+    group_sizes: Array
+
+
+class FrozenOperands(NamedTuple):
+    dy: Array
+    w: Any
     group_sizes: Array
 
 
@@ -54,7 +78,7 @@ class BackwardOperands(NamedTuple):
 
 class LayerOperands(NamedTuple):
     x: Array
-    w_gate_up: Any  # An array or a BlockScaled, as is w_down; or a pair of arrays.
+    w_gate_up: Any  # An array or a quantised weight, as is w_down; or a pair of arrays.
     w_down: Any
     expert_ids: Array
     router_weights: Array
@@ -66,8 +90,8 @@ class LayerOperands(NamedTuple):
 class GemmInputs:
     shape: Dense | Grouped
     w_layout: str = "nk"
+    w_format: str = "bf16"
     fp8_x: bool = False
-    fp8_w: bool = False
 
     def build(self, noise: Array) -> GemmOperands:
         shape = self.shape
@@ -80,7 +104,7 @@ class GemmInputs:
         x = _normal(noise[0], (*x_axes, shape.m, shape.k))
         return GemmOperands(
             x=quantized(x, ACTIVATION_BLOCK) if self.fp8_x else x,
-            w=_weights(noise[1], (*w_axes, shape.n, shape.k), self.w_layout, self.fp8_w),
+            w=_weights(noise[1], (*w_axes, shape.n, shape.k), self.w_format, self.w_layout),
             bias=_normal(noise[2], (shape.n,)),
             group_sizes=sizes,
         )
@@ -100,6 +124,17 @@ class GradientInputs:
 
 
 @dataclasses.dataclass(frozen=True)
+class FrozenInputs:
+    shape: Grouped
+    w_format: str = "bf16"
+
+    def build(self, noise: Array) -> FrozenOperands:
+        _, w, _, sizes = GemmInputs(self.shape, w_format=self.w_format).build(noise)
+        assert sizes is not None
+        return FrozenOperands(_normal(noise[0], (self.shape.m, self.shape.n)), w, sizes)
+
+
+@dataclasses.dataclass(frozen=True)
 class BackwardInputs:
     shape: Dense
 
@@ -112,21 +147,21 @@ class BackwardInputs:
 class LayerInputs:
     shape: Layer
     w_layout: str = "nk"
-    fp8_w: bool = False
+    w_format: str = "bf16"
     is_pair: bool = False
     lora_rank: int = 0
 
     def build(self, noise: Array) -> LayerOperands:
         shape = self.shape
         experts, hidden, width = shape.experts, shape.hidden, shape.width
-        w_gate_up = _weights(noise[1], (experts, 2 * width, hidden), self.w_layout, self.fp8_w)
+        w_gate_up = _weights(noise[1], (experts, 2 * width, hidden), self.w_format, self.w_layout)
         rank = self.lora_rank
         adapters = ((rank, hidden), (2 * width, rank), (rank, width), (hidden, rank))
         return LayerOperands(
             x=_normal(noise[0], (shape.tokens, hidden)),
             w_gate_up=tuple(jnp.split(w_gate_up, 2, axis=1)) if self.is_pair else w_gate_up,
-            w_down=_weights(noise[2], (experts, hidden, width), self.w_layout, self.fp8_w),
-            expert_ids=jnp.asarray(routing(shape)),
+            w_down=_weights(noise[2], (experts, hidden, width), self.w_format, self.w_layout),
+            expert_ids=jnp.asarray(routings(shape)[0]),
             router_weights=jax.nn.softmax(jnp.resize(noise[3], (shape.tokens, shape.top_k))),
             dy=_normal(noise[4], (shape.tokens, hidden)),
             adapters=tuple(
@@ -144,15 +179,28 @@ class MatrixInputs:
         return _normal(noise[0], (self.shape.rows, self.shape.columns))
 
 
-Inputs = GemmInputs | GradientInputs | BackwardInputs | LayerInputs | MatrixInputs
+Inputs = GemmInputs | GradientInputs | FrozenInputs | BackwardInputs | LayerInputs | MatrixInputs
 
 
 @functools.cache
-def routing(shape: Layer) -> np.ndarray:
-    """Each token's `top_k` distinct experts, drawn with the layer's odds (Gumbel top-k)."""
-    gumbel = np.random.default_rng(0).gumbel(size=(shape.tokens, shape.experts))
+def routings(shape: Layer) -> np.ndarray:
+    """[routings, tokens, top_k]: distinct experts, drawn with the layer's odds (Gumbel top-k).
+
+    With few tokens the time depends on how many experts a draw hits, so there are several draws.
+    """
+    count = 16 if shape.tokens <= 16 else 1
+    gumbel = np.random.default_rng(0).gumbel(size=(count, shape.tokens, shape.experts))
     scores = np.log(shape.expert_load) + gumbel
-    return np.argsort(-scores, axis=1)[:, : shape.top_k].astype(np.int32)
+    return np.argsort(-scores, axis=-1)[..., : shape.top_k].astype(np.int32)
+
+
+def weight_bytes(elements: float, w_format: str) -> int:
+    """A 4-bit weight's scales and zero points count too."""
+    if w_format not in PACKINGS:
+        return round(elements * {"bf16": 2, "fp8": 1}[w_format])
+    packing = PACKINGS[w_format]
+    per_group = (2 if packing.format == "int4" else 1) + packing.has_zeros
+    return round(elements * (0.5 + per_group / packing.group_size))
 
 
 def quantized(a: Array, block: tuple[int, int]) -> jg.BlockScaled:
@@ -164,7 +212,9 @@ def quantized(a: Array, block: tuple[int, int]) -> jg.BlockScaled:
 
 
 def dequantized(a: Any, dtype: Any = jnp.float32) -> Array:
-    """What an array or a BlockScaled is worth, again in stock JAX."""
+    """What an array or a quantised one is worth, again without the kernels."""
+    if isinstance(a, jg.PackedWeight):
+        return a.dequantize(dtype)
     if not isinstance(a, jg.BlockScaled):
         return a.astype(dtype)
     block = (a.block[0] or a.shape[-2], a.block[1] or a.shape[-1])
@@ -176,11 +226,33 @@ def _normal(noise: Array, shape: tuple[int, ...], scale: float = 1.0) -> Array:
     return jnp.resize((noise * scale).astype(jnp.bfloat16), shape)
 
 
-def _weights(noise: Array, shape: tuple[int, ...], layout: str, fp8: bool) -> Any:
+def _weights(noise: Array, shape: tuple[int, ...], w_format: str, layout: str) -> Any:
     """[..., N, K] weights that keep the result's variance at 1, stored in `layout`."""
+    if w_format in PACKINGS:
+        return _packed(noise, shape, PACKINGS[w_format])
     *leading, n, k = shape
     w = _normal(noise, shape if layout == "nk" else (*leading, k, n), k**-0.5)
-    return quantized(w, WEIGHT_BLOCK) if fp8 else w
+    return quantized(w, WEIGHT_BLOCK) if w_format == "fp8" else w
+
+
+def _packed(noise: Array, shape: tuple[int, ...], packing: Packing) -> jg.PackedWeight:
+    """Uniform codes, made as the stored leaves so that no wider copy of the weight exists."""
+    *leading, n, k = shape
+    by_group = (*leading, k // packing.group_size, n)
+    bits = jax.lax.bitcast_convert_type(noise, jnp.uint32)  # The low ones are uniform.
+    leaves: dict[str, Any] = {"codes": jnp.resize(bits.astype(jnp.uint16), (*leading, n, k // 4))}
+    code_rms = 4.6 if packing.format == "int4" else 2.9
+    typical, spread = k**-0.5 / code_rms, jnp.exp2(noise[::-1] / 3)
+    if packing.format == "mxfp4":
+        scales = jnp.round(jnp.log2(typical * spread) + 127).astype(jnp.uint8)
+    elif packing.format == "nvfp4":
+        scales = (64 * spread).astype(jnp.float8_e4m3fn)
+        leaves["multiplier"] = jnp.full((*leading, 1, n), typical / 64, jnp.float32)
+    else:
+        scales = (typical * spread).astype(jnp.bfloat16)
+    if packing.has_zeros:
+        leaves["zeros"] = jnp.resize((6 + (bits >> 16) % 4).astype(jnp.uint8), by_group)
+    return jg.PackedWeight(scales=jnp.resize(scales, by_group), **leaves, **packing._asdict())
 
 
 def _in_blocks(a: Array, block: tuple[int, int]) -> Array:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import statistics
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -41,7 +42,7 @@ class Gemm:
     @property
     def tolerance(self) -> float:
         # An x that is quantised inside the call is compared with its exact value.
-        return 6e-2 if self.inputs.fp8_w and not self.inputs.fp8_x else 1e-2
+        return 6e-2 if self.inputs.w_format == "fp8" and not self.inputs.fp8_x else 1e-2
 
     @property
     def cost(self) -> Cost:
@@ -50,29 +51,24 @@ class Gemm:
             rows, matrices = shape.m, int(np.count_nonzero(shape.group_sizes))
         else:
             rows, matrices = shape.batch * shape.m, shape.batch
-        x_bytes = rows * shape.k * _itemsize(inputs.fp8_x)
-        w_bytes = matrices * shape.n * shape.k * _itemsize(inputs.fp8_w)
-        y_bytes = rows * self._columns * 2
-        return Cost(2 * rows * shape.n * shape.k, x_bytes + w_bytes + y_bytes, inputs.fp8_w)
+        x_bytes = rows * shape.k * (1 if inputs.fp8_x else 2)
+        w_bytes = operands.weight_bytes(matrices * shape.n * shape.k, inputs.w_format)
+        traffic = x_bytes + w_bytes + rows * self._columns * 2
+        return Cost(2 * rows * shape.n * shape.k, traffic, inputs.w_format == "fp8")
 
     def result_like(self, o: operands.GemmOperands) -> Any:
         x = o.x.values if self.inputs.fp8_x else o.x
         return jax.ShapeDtypeStruct((*x.shape[:-1], self._columns), jnp.bfloat16)
 
     def error(self, o: operands.GemmOperands, y: Array) -> Array:
-        shape = self.inputs.shape
-        x, w = dequantized(o.x), dequantized(o.w)
+        shape, x = self.inputs.shape, dequantized(o.x)
+        labels = f"...mk,...{self.inputs.w_layout}->...mn"
         if isinstance(shape, Grouped):
-            sizes = np.array(shape.group_sizes)
-            used = np.flatnonzero(sizes)
-            ends = np.cumsum(sizes)[used]
-            rows = np.linspace(ends - sizes[used], ends - 1, _SAMPLES_PER_GROUP, axis=1).astype(int)
-            x, w, y = x[rows], w[used], y[rows]
+            rows, expected = _sampled_groups(labels, x, o.w, shape)
         else:
             rows = _spread(shape.m, _SAMPLED_ROWS)
-            x, y = x[..., rows, :], y[..., rows, :]
-        expected = self.activate(_einsum(f"...mk,...{self.inputs.w_layout}->...mn", x, w), o.bias)
-        return _worst_error(y, expected)
+            expected = _einsum(labels, x[..., rows, :], dequantized(o.w))
+        return _worst_error(y[..., rows, :], self.activate(expected, o.bias))
 
     def activate(self, accumulator: Array, bias: Array) -> Array:
         accumulator = accumulator.astype(jnp.float32)
@@ -107,6 +103,26 @@ class WeightGradient:
         in_group = (ends - o.group_sizes <= rows) & (rows < ends)
         dy = in_group[:, :, None] * dequantized(o.dy)[:, None, columns]
         return _worst_error(dw[:, columns], _einsum("men,mk->enk", dy, dequantized(o.x)))
+
+
+@dataclasses.dataclass(frozen=True)
+class InputGradient:
+    """A grouped GEMM's dx, in 16 bits whatever the format of its frozen weight."""
+
+    inputs: operands.FrozenInputs
+    tolerance = 1e-2
+
+    @property
+    def cost(self) -> Cost:
+        forward = Gemm(operands.GemmInputs(self.inputs.shape, w_format=self.inputs.w_format))
+        return forward.cost._replace(fp8=False)
+
+    def result_like(self, o: operands.FrozenOperands) -> Any:
+        return jax.ShapeDtypeStruct((self.inputs.shape.m, self.inputs.shape.k), o.dy.dtype)
+
+    def error(self, o: operands.FrozenOperands, dx: Array) -> Array:
+        rows, expected = _sampled_groups("mn,nk->mk", dequantized(o.dy), o.w, self.inputs.shape)
+        return _worst_error(dx[rows], expected)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,21 +193,37 @@ class MoE:
 
     @property
     def tolerance(self) -> float:
-        return 1e-1 if self.inputs.fp8_w else 2e-2
+        return 1e-1 if self.inputs.w_format == "fp8" else 2e-2
 
     @property
     def cost(self) -> Cost:
-        shape, fp8 = self.inputs.shape, self.inputs.fp8_w
+        shape, w_format = self.inputs.shape, self.inputs.w_format
         per_expert = 3 * shape.hidden * shape.width
-        used = len(np.unique(operands.routing(shape)))
-        traffic = used * per_expert * _itemsize(fp8) + 4 * shape.tokens * shape.hidden
+        used = statistics.fmean(len(np.unique(ids)) for ids in operands.routings(shape))
+        traffic = (
+            operands.weight_bytes(used * per_expert, w_format) + 4 * shape.tokens * shape.hidden
+        )
         passes = 1 + ("x" in self.trained) + ("w_down" in self.trained)
-        return Cost(passes * 2 * shape.m * per_expert, passes * traffic, fp8)
+        return Cost(passes * 2 * shape.m * per_expert, passes * traffic, w_format == "fp8")
 
     def result_like(self, o: operands.LayerOperands) -> Any:
         return (o.x, *(getattr(o, name) for name in self.trained)) if self.trained else o.x
 
     def error(self, o: operands.LayerOperands, result: Any) -> Array:
+        return self._training_error(o, result) if self.trained else self._forward_error(o, result)
+
+    def _forward_error(self, o: operands.LayerOperands, y: Array) -> Array:
+        tokens = _spread(self.inputs.shape.tokens, _SAMPLED_ROWS)
+        x, ids, weights = dequantized(o.x[tokens]), o.expert_ids[tokens], o.router_weights[tokens]
+
+        def share(expert: Array) -> Array:  # One at a time, so that float32 weights fit in memory.
+            own = jax.tree.map(lambda a: a[expert, None], (o.w_gate_up, o.w_down))
+            return _dense_layer(x, *map(self._as_nk, own), ids - expert, weights)
+
+        shares = jax.lax.map(share, jnp.arange(self.inputs.shape.experts))
+        return _worst_error(y[tokens], shares.sum(axis=0))
+
+    def _training_error(self, o: operands.LayerOperands, result: Any) -> Array:
         shape = self.inputs.shape
         x, dy = dequantized(o.x), dequantized(o.dy)
         w_gate_up, w_down = self._as_nk(o.w_gate_up), self._as_nk(o.w_down)
@@ -207,8 +239,6 @@ class MoE:
             x[tokens],
             o.router_weights[tokens],
         )
-        if not self.trained:
-            return _worst_error(result[tokens], expected)
         found = dict(zip(("y", *self.trained), result, strict=True))
         expected_dx, expected_d_router = pull_back(dy[tokens])
 
@@ -260,7 +290,7 @@ class Quantize:
         return _worst_error(dequantized(result), dequantized(a))
 
 
-Problem = Gemm | WeightGradient | Backward | GatedStep | MoE | Quantize
+Problem = Gemm | WeightGradient | InputGradient | Backward | GatedStep | MoE | Quantize
 
 
 def swiglu(gate_and_up: Array) -> Array:
@@ -276,6 +306,18 @@ def _dense_layer(*arrays: Array) -> Array:
     return _einsum("tei,ehi->th", hidden, w_down)
 
 
+def _sampled_groups(labels: str, a: Array, w: Any, shape: Grouped) -> tuple[np.ndarray, Array]:
+    """Some rows of each group that has any, and their results. It decodes one expert at a time."""
+    sizes = np.array(shape.group_sizes)
+    used = np.flatnonzero(sizes)
+    ends = np.cumsum(sizes)[used]
+    rows = np.linspace(ends - sizes[used], ends - 1, _SAMPLES_PER_GROUP, axis=1).astype(int)
+    results = jax.lax.map(
+        lambda group: _einsum(labels, group[0], dequantized(w[group[1]])), (a[rows], used)
+    )
+    return rows, results
+
+
 def _worst_error(actual: Array, expected: Array) -> Array:
     """The largest relative error of any slice along the first axis: a row, a batch or a group."""
     axes = tuple(range(1, expected.ndim))
@@ -287,7 +329,3 @@ def _worst_error(actual: Array, expected: Array) -> Array:
 def _spread(size: int, count: int) -> np.ndarray:
     """At most `count` indices below `size`, the first and the last among them."""
     return np.linspace(0, size - 1, min(size, count)).astype(int)
-
-
-def _itemsize(fp8: bool) -> int:
-    return 1 if fp8 else 2

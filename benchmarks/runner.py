@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import warnings
@@ -16,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import jax_gemm as jg
 from benchmarks import operands, problems, timing, torch_peers
@@ -28,6 +30,8 @@ Lineup = tuple[Case, Sequence[Contender]]
 # A chain lasts about this long at the roofline: short enough to stay under the power limit.
 _CHAIN_MICROSECONDS = 500
 _MIN_CHAIN = 3
+# A chain whose operands would take more memory than this reuses them, in rotation.
+_OPERAND_BYTES = 8 * 2**30
 
 # Making and checking operands is not timed, so it is not worth tuning.
 _UNTIMED_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -57,7 +61,20 @@ def run(
 
 def _chain_length(problem: problems.Problem, method: Method) -> int:
     wanted = math.ceil(_CHAIN_MICROSECONDS / H100.min_microseconds(problem.cost))
+    if isinstance(problem, problems.MoE) and len(operands.routings(problem.inputs.shape)) > 1:
+        wanted = len(operands.routings(problem.inputs.shape))
     return min(max(wanted, _MIN_CHAIN), method.max_chain)
+
+
+def _links(inputs: operands.Inputs, length: int, build: Callable[[int], Any]) -> list[Any]:
+    """The operands of each call in a chain. `build` makes the set for a seed, once."""
+    size = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(_builder(inputs).out_info))
+    sets = max(_OPERAND_BYTES // size, _MIN_CHAIN)
+    links = [build(index % sets) for index in range(length)]
+    if not isinstance(inputs, operands.LayerInputs):
+        return links
+    routings = itertools.cycle(map(jnp.asarray, operands.routings(inputs.shape)))
+    return [link._replace(expert_ids=next(routings)) for link in links]
 
 
 def _compile_all(
@@ -126,7 +143,7 @@ def _run_case(
         outcome = Outcome(problem.cost, contender.versus, _chain_length(problem, method))
         outcomes[contender.name] = outcome
         try:
-            links = [link(problem.inputs, seed) for seed in range(outcome.chain)]
+            links = _links(problem.inputs, outcome.chain, functools.partial(link, problem.inputs))
             calls[contender] = _checked_chain(contender, links, programs, outcome)
         except Exception as error:
             outcome.fail(error)

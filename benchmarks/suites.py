@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -16,11 +17,13 @@ from benchmarks import layers, operands, problems, torch_peers
 from benchmarks.cases import Case, Dense, Grouped, Layer, Matrix
 from benchmarks.operands import (
     BackwardOperands,
+    FrozenOperands,
     GemmInputs,
     GemmOperands,
     GradientOperands,
     LayerInputs,
 )
+from benchmarks.optional_torch import torch_has_gpu
 
 # lax.ragged_dot multiplies every row by every expert. Beyond this many pairs it takes too long.
 _RAGGED_DOT_LIMIT = 65536
@@ -38,6 +41,7 @@ class Contender:
         runs_as: a jitted chain, a CUDA graph, or PyTorch's own launches with their gaps left out.
         versus: one entry per ratio to report, naming the contenders whose best time it is against.
         optional: runs only when asked for.
+        installed: False for a peer that this machine lacks, which is left out.
     """
 
     name: str
@@ -46,6 +50,7 @@ class Contender:
     runs_as: Literal["jit", "graph", "launches"] = "jit"
     versus: tuple[tuple[str, ...], ...] = ()
     optional: bool = False
+    installed: bool = True
 
     def configured(self, name: str, config: jg.Config) -> Contender:
         """A copy of one of ours that runs with `config`, to be compared with the original."""
@@ -60,7 +65,11 @@ def contenders(case: Case) -> list[Contender]:
     shapes, entrants = SUITES[case.suite]
     if not isinstance(case.shape, shapes):
         raise ValueError(f"suite {case.suite!r} cannot run {case.name!r}, a {case.shape}")
-    return entrants(case.shape)
+    formats = _FORMATS.get(case.suite, [None])
+    if case.format not in formats:
+        wanted = f"a format of {formats}" if case.suite in _FORMATS else "no format"
+        raise ValueError(f"suite {case.suite!r} takes {wanted}; {case.name!r} has {case.format!r}")
+    return entrants(case.shape, case.format) if case.format else entrants(case.shape)
 
 
 def _dense(shape: Dense) -> list[Contender]:
@@ -117,7 +126,7 @@ def _weight_gradient(shape: Grouped) -> list[Contender]:
 
 
 def _fp8(shape: Dense) -> list[Contender]:
-    problem = problems.Gemm(GemmInputs(shape, fp8_x=True, fp8_w=True))
+    problem = problems.Gemm(GemmInputs(shape, w_format="fp8", fp8_x=True))
     return [
         _our_gemm("ours", problem, versus=(("cublas-blockwise",), ("xla-dequant",))),
         Contender("cublas-blockwise", problem, torch_peers.cublas_blockwise, "graph"),
@@ -127,7 +136,7 @@ def _fp8(shape: Dense) -> list[Contender]:
 
 
 def _fp8_grouped(shape: Grouped) -> list[Contender]:
-    problem = problems.Gemm(GemmInputs(shape, fp8_x=True, fp8_w=True))
+    problem = problems.Gemm(GemmInputs(shape, w_format="fp8", fp8_x=True))
     return [
         _our_gemm("ours", problem, versus=(("ours-bf16",),)),
         _our_gemm("ours-bf16", problems.Gemm(GemmInputs(shape))),
@@ -210,15 +219,46 @@ def _moe_lora(shape: Layer) -> list[Contender]:
 
 
 def _moe_fp8(shape: Layer) -> list[Contender]:
-    problem = problems.MoE(LayerInputs(shape, fp8_w=True))
+    problem = problems.MoE(LayerInputs(shape, w_format="fp8"))
     return [
         Contender("ours", problem, layers.whole, versus=(("ours-bf16",),)),
         Contender("ours-bf16", problems.MoE(LayerInputs(shape)), layers.whole),
     ]
 
 
-# Each suite's shapes, and the function from one of them to its contenders.
-SUITES: dict[str, tuple[Any, Callable[[Any], list[Contender]]]] = {
+def _w4(shape: Dense | Grouped, w_format: str) -> list[Contender]:
+    problem = problems.Gemm(GemmInputs(shape, w_format=w_format))
+    peers = _humming(problem)
+    return [
+        _our_gemm("ours", problem, versus=(tuple(peer.name for peer in peers), ("ours-bf16",))),
+        *peers,
+        _our_gemm("ours-bf16", problems.Gemm(GemmInputs(shape)), optional=True),
+    ]
+
+
+def _w4_moe(shape: Layer, w_format: str) -> list[Contender]:
+    problem = problems.MoE(LayerInputs(shape, w_format=w_format))
+    peers = _humming(problem)
+    versus = (tuple(peer.name for peer in peers), ("ours-bf16",))
+    return [
+        Contender("ours", problem, layers.whole, versus=versus),
+        *peers,
+        Contender("ours-bf16", problems.MoE(LayerInputs(shape)), layers.whole, optional=True),
+    ]
+
+
+def _w4_input_gradient(shape: Grouped, w_format: str) -> list[Contender]:
+    problem = problems.InputGradient(operands.FrozenInputs(shape, w_format))
+    return [
+        Contender("ours", problem, _input_gradient, versus=(("ours-bf16",),)),
+        Contender(
+            "ours-bf16", problems.InputGradient(operands.FrozenInputs(shape)), _input_gradient
+        ),
+    ]
+
+
+# Each suite's shapes, and the function from one of them (and any format) to its contenders.
+SUITES: dict[str, tuple[Any, Callable[..., list[Contender]]]] = {
     "decode": (Dense, _dense),
     "dense": (Dense, _dense),
     "dense-grad": (Dense, _dense_gradient),
@@ -234,6 +274,16 @@ SUITES: dict[str, tuple[Any, Callable[[Any], list[Contender]]]] = {
     "moe-train": (Layer, functools.partial(_moe, trained=_ALL_TRAINED)),
     "moe-lora": (Layer, _moe_lora),
     "moe-fp8": (Layer, _moe_fp8),
+    "w4": (Dense, _w4),
+    "w4-grouped": (Grouped, _w4),
+    "w4-moe": (Layer, _w4_moe),
+    "w4-dgrad": (Grouped, _w4_input_gradient),
+}
+
+# The formats of the suites whose cases name one.
+_FORMATS: dict[str, list[str | None]] = {
+    **{suite: [*operands.PACKINGS] for suite in ("w4", "w4-grouped", "w4-moe")},
+    "w4-dgrad": [*operands.PACKINGS, "fp8"],
 }
 
 
@@ -247,8 +297,27 @@ def _our_kn_gemm(shape: Dense | Grouped) -> Contender:
 
 
 def _our_quantizing_gemm(shape: Dense | Grouped) -> Contender:
-    problem = problems.Gemm(GemmInputs(shape, fp8_w=True))
+    problem = problems.Gemm(GemmInputs(shape, w_format="fp8"))
     return _our_gemm("ours-bf16-x", problem, versus=(("ours",),), optional=True)
+
+
+def _humming(problem: problems.Gemm | problems.MoE) -> list[Contender]:
+    """Humming in each of its layouts that fits the problem."""
+
+    def prepare(layout: str, o: Any) -> Any:
+        from benchmarks import humming_peer  # Importing it needs Humming.
+
+        is_layer = isinstance(problem, problems.MoE)
+        return humming_peer.layer(o, layout) if is_layer else humming_peer.gemm(o, layout)
+
+    layouts = {"humming-indexed": "indexed", "humming-contiguous": "grouped_contiguous"}
+    if isinstance(problem.inputs.shape, Dense):
+        layouts = {"humming": "dense"}
+    installed = importlib.util.find_spec("humming") is not None and torch_has_gpu()
+    return [
+        Contender(name, problem, functools.partial(prepare, layout), "graph", installed=installed)
+        for name, layout in layouts.items()
+    ]
 
 
 def _if_small(shape: Grouped | Layer, ragged_dot: Contender) -> list[Contender]:
@@ -263,11 +332,20 @@ def _gemm(problem: problems.Gemm, o: GemmOperands, config: jg.Config | None = No
         keywords.update(glu=jg.swiglu)
     if o.group_sizes is not None:
         keywords.update(group_sizes=o.group_sizes)
-    if problem.inputs.fp8_w:
+    if problem.inputs.w_format == "fp8":
         fp8_gemm = jg.fp8_gemm if o.group_sizes is None else jg.grouped_fp8_gemm
         return fp8_gemm(o.x, o.w, **keywords)
     gemm = jg.gemm if o.group_sizes is None else jg.grouped_gemm
     return gemm(o.x, o.w, w_layout=problem.inputs.w_layout, **keywords)
+
+
+def _input_gradient(o: FrozenOperands, config: jg.Config | None = None) -> Array:
+    def forward(x: Array) -> Array:
+        return jg.grouped_gemm(x, o.w, group_sizes=o.group_sizes, config=config)
+
+    x = jax.ShapeDtypeStruct((len(o.dy), o.w.shape[-1]), o.dy.dtype)
+    (dx,) = jax.linear_transpose(forward, x)(o.dy)
+    return dx
 
 
 def _einsum(o: GemmOperands) -> Array:

@@ -12,7 +12,7 @@ import pytest
 import jax_gemm as jg
 from benchmarks import cases, operands, report, runner, suites, timing
 from benchmarks.__main__ import main
-from benchmarks.problems import Cost
+from benchmarks.problems import Cost, Gemm
 from benchmarks.results import H100, CaseResult, Outcome
 
 SMALL_FILE = Path(__file__).with_name("small_cases.json")
@@ -32,15 +32,15 @@ def run_command(tmp_path):
 
 @pytest.mark.parametrize("suite", SMALL)
 def test_every_contender_is_checked_and_timed(run_command, suite):
-    # cuBLAS's blockwise GEMM has no CPU twin, and torch.compile takes too long for a test.
-    skipped = ["cublas-blockwise", "torch-compile"]
+    # cuBLAS's blockwise GEMM and Humming have no CPU twin, and torch.compile takes too long.
+    skipped = ["cublas-blockwise", "torch-compile", "humming*"]
     status, (case,), table = run_command("--suites", suite, "--contenders=*", "--skip", *skipped)
     assert [outcome["failure"] for outcome in case["outcomes"].values() if outcome["failure"]] == []
     assert status == 0
     for name, outcome in case["outcomes"].items():
         assert outcome["microseconds"] > 0 and outcome["error"] > 0
         assert f"| {name} |" in table
-    assert bool(case["outcomes"]["ours"]["temporary_bytes"]) == suite.startswith("moe")
+    assert bool(case["outcomes"]["ours"]["temporary_bytes"]) == ("moe" in suite)
 
 
 def test_configs_add_contenders(run_command):
@@ -113,9 +113,32 @@ def test_the_default_cases_cover_every_suite_and_spare_ragged_dot_the_large_ones
 
 
 def test_routing_picks_distinct_experts_by_their_odds():
-    ids = operands.routing(cases.Layer(20_000, 2, 8, 8, (0.7, 0.2, 0.1)))
+    (ids,) = operands.routings(cases.Layer(20_000, 2, 8, 8, (0.7, 0.2, 0.1)))
     assert (ids[:, 0] != ids[:, 1]).all()
     np.testing.assert_allclose(np.bincount(ids[:, 0]) / len(ids), [0.7, 0.2, 0.1], atol=0.01)
+
+
+@pytest.mark.parametrize("w_format", operands.PACKINGS)
+def test_the_cost_counts_a_packed_weights_leaves(w_format):
+    inputs = operands.GemmInputs(cases.Dense(m=0, n=64, k=256), w_format=w_format)
+    w = jax.eval_shape(inputs.build, operands.NOISE).w
+    leaves = jax.tree.leaves([w.codes, w.scales, w.zeros])
+    assert Gemm(inputs).cost.bytes == sum(a.size * a.dtype.itemsize for a in leaves)
+
+
+@pytest.mark.parametrize(("suite", "w_format"), [("w4", None), ("w4", "fp8"), ("dense", "mxfp4")])
+def test_a_format_must_fit_its_suite(suite, w_format):
+    with pytest.raises(ValueError, match=f"suite '{suite}' takes .* format"):
+        suites.contenders(cases.Case(suite, "case", cases.Dense(1, 64, 128), w_format))
+
+
+def test_a_large_layer_of_few_tokens_rotates_its_weights_under_16_routings():
+    [case] = [c for c in cases.load() if (c.suite, c.name) == ("w4-moe", "gptoss120b-t1")]
+    problem = suites.contenders(case)[0].problem
+    length = runner._chain_length(problem, runner.Method())
+    links = runner._links(problem.inputs, length, lambda seed: operands.LayerOperands(*[seed] * 6))
+    assert [link.w_down for link in links] == [index % 5 for index in range(16)]
+    assert len({str(link.expert_ids) for link in links}) == 16
 
 
 def test_the_table_compares_with_the_best_peer():
