@@ -187,11 +187,14 @@ ffi::Error GemmCall::set_groups(const Buffer& bounds, bool are_sizes, bool has_i
   return ids.check_size(1, count);
 }
 
-ffi::Error GemmCall::set_row_groups(const Buffer& bounds, bool are_sizes, bool has_ids) {
+ffi::Error GemmCall::set_row_groups(const Buffer& bounds, bool are_sizes, bool has_ids,
+                                    bool skips_unrouted) {
   JG_REQUIRE(w_.rank() == 3, w_, " must have 3 axes");
   JG_REQUIRE(x_.rows() / p_.x.rows == s_.planes, x_, " must hold ", s_.planes, " planes");
   result_rows_ = p_.m;
-  return set_groups(bounds, are_sizes, has_ids, w_.axis(0));
+  JG_RETURN_IF_ERROR(set_groups(bounds, are_sizes, has_ids, w_.axis(0)));
+  p_.groups.skips_unrouted = skips_unrouted;
+  return ffi::Error::Success();
 }
 
 ffi::Error GemmCall::set_contracted_groups(const Buffer& bounds, bool are_sizes, bool has_ids,

@@ -21,7 +21,8 @@ class GemmCall {
 
   // One of these three. The last two take the expert ids, if there are any.
   ffi::Error set_batch(uint32_t summed_axes);
-  ffi::Error set_row_groups(const Buffer& bounds, bool are_sizes, bool has_ids);
+  ffi::Error set_row_groups(const Buffer& bounds, bool are_sizes, bool has_ids,
+                            bool skips_unrouted);
   ffi::Error set_contracted_groups(const Buffer& bounds, bool are_sizes, bool has_ids, int experts);
 
   // Takes the epilogue's inputs and the results, whose last `padding` columns are padding.

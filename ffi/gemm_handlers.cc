@@ -62,23 +62,24 @@ ffi::Error fp8(cuda::Stream stream, KernelImage image, int64_t workers, Repeats 
 
 ffi::Error grouped(cuda::Stream stream, KernelImage image, int64_t workers, Repeats repeats,
                    Constants constants, int32_t padding, ffi::AnyBuffer x, ffi::AnyBuffer w,
-                   Bounds bounds, bool are_sizes, bool has_ids, ffi::RemainingArgs arguments,
-                   ffi::RemainingRets results) {
+                   Bounds bounds, bool are_sizes, bool has_ids, bool skips_unrouted,
+                   ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   return run(KernelKind::kGrouped, stream, image, workers, repeats, constants, padding, {"x", x},
              {"w", w}, arguments, results, [&](GemmCall& call) {
-               return call.set_row_groups({"bounds", bounds}, are_sizes, has_ids);
+               return call.set_row_groups({"bounds", bounds}, are_sizes, has_ids, skips_unrouted);
              });
 }
 
 ffi::Error grouped_fp8(cuda::Stream stream, KernelImage image, int64_t workers, Repeats repeats,
                        Constants constants, int32_t padding, Fp8 x, Fp8 w, Scales x_scales,
                        Scales w_scales, int32_t block_n, Bounds bounds, bool are_sizes,
-                       bool has_ids, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+                       bool has_ids, bool skips_unrouted, ffi::RemainingArgs arguments,
+                       ffi::RemainingRets results) {
   return run(KernelKind::kGrouped, stream, image, workers, repeats, constants, padding, {"x", x},
              {"w", w}, arguments, results, [&](GemmCall& call) {
                JG_RETURN_IF_ERROR(
                    call.set_scales({"x_scales", x_scales}, {"w_scales", w_scales}, block_n));
-               return call.set_row_groups({"bounds", bounds}, are_sizes, has_ids);
+               return call.set_row_groups({"bounds", bounds}, are_sizes, has_ids, skips_unrouted);
              });
 }
 
@@ -113,10 +114,14 @@ JG_DEFINE_HANDLER(batched_handler, batched,
 JG_DEFINE_HANDLER(
     fp8_handler, fp8,
     bind_scaled_operands().Attr<uint32_t>("summed_axes").RemainingArgs().RemainingRets());
-JG_DEFINE_HANDLER(grouped_handler, grouped,
-                  with_groups(bind_operands()).RemainingArgs().RemainingRets());
+JG_DEFINE_HANDLER(
+    grouped_handler, grouped,
+    with_groups(bind_operands()).Attr<bool>("skips_unrouted").RemainingArgs().RemainingRets());
 JG_DEFINE_HANDLER(grouped_fp8_handler, grouped_fp8,
-                  with_groups(bind_scaled_operands()).RemainingArgs().RemainingRets());
+                  with_groups(bind_scaled_operands())
+                      .Attr<bool>("skips_unrouted")
+                      .RemainingArgs()
+                      .RemainingRets());
 JG_DEFINE_HANDLER(
     grouped_wgrad_handler, grouped_wgrad,
     with_groups(bind_operands()).Attr<int32_t>("experts").RemainingArgs().RemainingRets());

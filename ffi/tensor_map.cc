@@ -9,9 +9,10 @@ namespace jax_gemm {
 //
 // A fourth axis, always at S, subtracts the S rows: its stride wraps the address around 2^64.
 // Moving the base instead would fault, since loads that fall off an axis still touch the base.
-ffi::Error encode_tensor_map(TensorMap& map, const MatrixView& matrix, int box_rows, int box_bytes) {
+ffi::Error encode_tensor_map(TensorMap& map, const MatrixView& matrix, int box_rows,
+                             int box_bytes) {
   constexpr int kNotInterleaved = 0, kPromote256 = 3, kFillZero = 0;
-  const int swizzle = box_bytes / 64 + 1;  // 1, 2 and 3 span 32, 64 and 128 bytes
+  const int swizzle = box_bytes / 64 + 1;              // 1, 2 and 3 span 32, 64 and 128 bytes
   const int unsigned_type = size_of(matrix.type) / 2;  // 0, 1 and 2 are uint8, uint16 and uint32
   const uint64_t row_bytes = matrix.row_bytes;
   constexpr uint64_t kWrap = (uint64_t{1} << 63) / kTmaRowSpan * 2;

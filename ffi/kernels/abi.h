@@ -201,6 +201,7 @@ struct Groups {
   int count;
   int experts;
   bool are_sizes;
+  bool skips_unrouted;  // rows with no expert are not written
 };
 
 // FP8's are float32 [matrices, n_blocks, k_blocks]. A packed weight's are [matrices, k_blocks,

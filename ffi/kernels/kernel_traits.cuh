@@ -35,11 +35,14 @@ struct KernelTraits : Plan {
   static constexpr bool kXByTma = Plan::kUsesTma && !Plan::kGatherX;
   static constexpr bool kWByTma = Plan::kUsesTma && !Plan::kGatherW;
   static constexpr bool kPacked = Plan::kWFormat.is_packed();
-  static constexpr Type kStoredW = kPacked ? Type::kU16 : kWeightOnly ? Type::kE4M3 : Plan::kElement;
+  static constexpr Type kStoredW = kPacked       ? Type::kU16
+                                   : kWeightOnly ? Type::kE4M3
+                                                 : Plan::kElement;
   using X = OperandTile<Plan::kElement, 1, Plan::kTileM, Plan::kTileK, 1, Plan::kXKMajor,
                         box_rows(Plan::kTileM, Plan::kClusterN, kXByTma)>;
-  using W = OperandTile<kStoredW, kPacked ? 4 : 1, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
-                        box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false)>;
+  using W =
+      OperandTile<kStoredW, kPacked ? 4 : 1, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
+                  box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false)>;
   static constexpr bool kXHasShortBox =
       kXByTma && X::kKMajor && (X::kBoxRows > kShortBoxRows) && X::kBoxRows % kShortBoxRows == 0;
   static constexpr OperandSignature kX = X::signature(Plan::kGatherX, kXByTma, kXHasShortBox, true);

@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from quantized.weights import ON_THE_REFERENCE
 from support.manual import code_of
 from support.running import cuda_target
 
@@ -25,7 +24,7 @@ ROOT = Path(__file__).parents[2]
     "page",
     [
         *("api.md", "epilogues.md", "fp8.md", "moe.md"),
-        pytest.param("quantized.md", marks=ON_THE_REFERENCE),
+        "quantized.md",
     ],
 )
 def test_a_page_runs_on_the_default_device(page):

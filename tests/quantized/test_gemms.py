@@ -16,9 +16,7 @@ from support.reference import FROM_FP8, WEIGHT_ONLY, WEIGHT_ONLY_GRADIENT, asser
 from support.running import custom_calls, lower_for_cuda, run, temporary_bytes, without_compiling
 
 import jax_gemm as jg
-from quantized.weights import FORMATS, ON_THE_REFERENCE, weight
-
-pytestmark = ON_THE_REFERENCE
+from quantized.weights import FORMATS, weight
 
 M, N, K, E = 40, 70, 192, 3
 OFFSETS, IDS = int32(1, 14, 14, 20, 38), int32(2, 1, -1, 0)
@@ -38,11 +36,11 @@ def with_dx(function):
     return both
 
 
-@pytest.mark.parametrize("dtype", [bfloat16, long(np.float16), long(np.float32)])
+@pytest.mark.parametrize("dtype", [bfloat16, long(np.float16)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_gemm(name, dtype):
+def test_gemm(name, dtype, backend_config):
     x, w, dy = normal((M, K), dtype), weight((2, N, K), name), normal((2, M, N), dtype)
-    y, dx = run(with_dx(jg.gemm), dy, x, w, kernels=False)
+    y, dx = run(with_dx(functools.partial(jg.gemm, config=backend_config)), dy, x, w)
     assert y.dtype == dx.dtype == dtype
     assert_close(y, reference.gemm(x, w), WEIGHT_ONLY)
     assert_close(dx, reference.gradients(x, f64(w), dy)[0], WEIGHT_ONLY_GRADIENT)
@@ -51,7 +49,7 @@ def test_gemm(name, dtype):
 @pytest.mark.parametrize("name", FORMATS)
 def test_grouped_gemm(name):
     x, w, dy = normal((M, K)), weight((E, N, K), name), normal((M, N))
-    y, dx = run(with_dx(jg.grouped_gemm), dy, x, w, OFFSETS, IDS, kernels=False)
+    y, dx = run(with_dx(jg.grouped_gemm), dy, x, w, OFFSETS, IDS)
     reference.assert_grouped_gemm(y, x, w, OFFSETS, IDS, WEIGHT_ONLY)
     assert_close(dx, reference.grouped_gradients(x, w, dy, OFFSETS, IDS)[0], WEIGHT_ONLY_GRADIENT)
 
@@ -65,9 +63,7 @@ def test_everything_else_gets_its_gradient_as_with_an_unquantised_weight():
         options = {"bias": bias, "glu": jg.swiglu, "epilogue": lambda y: y * factor}
         return jg.grouped_gemm(x, w, gather=jg.route(ids, E), out_dtype=np.float32, **options).sum()
 
-    found, wanted = (
-        run(jax.grad(loss), arrays, own, kernels=()) for own in (w, f64(w).astype(bfloat16))
-    )
+    found, wanted = (run(jax.grad(loss), arrays, own) for own in (w, f64(w).astype(bfloat16)))
     for a, b in zip(found, wanted, strict=True):
         assert_close(a, f64(b), WEIGHT_ONLY_GRADIENT)
 
@@ -80,7 +76,7 @@ def test_scan_vmap_and_second_derivatives():
         square = jax.grad(lambda x: jnp.square(jg.gemm(x, w[0], out_dtype=np.float32)).sum() / 2)
         return scanned, jax.vmap(jg.gemm, (None, 0))(x, w), jax.jvp(square, [x], [x])[1]
 
-    scanned, mapped, curvature = run(program, x, w, kernels=False)
+    scanned, mapped, curvature = run(program, x, w)
     assert_close(scanned, reference.gemm(x, w), WEIGHT_ONLY)
     assert_close(mapped, reference.gemm(x, w), WEIGHT_ONLY)
     assert_close(curvature, reference.gemm(x, w[0]) @ f64(w[0]), WEIGHT_ONLY_GRADIENT)
@@ -90,7 +86,7 @@ def test_scan_vmap_and_second_derivatives():
 def test_empty_and_tiny_shapes(shape):
     m, n, k = shape
     x, w = normal((m, k)), weight((n, k), "mxfp4")
-    reference.assert_gemm(run(jg.gemm, x, w, kernels=False), x, w, WEIGHT_ONLY)
+    reference.assert_gemm(run(jg.gemm, x, w, kernels=m * n > 0), x, w, WEIGHT_ONLY)
 
 
 def test_a_grouped_gemm_decodes_one_expert_at_a_time():
@@ -139,8 +135,7 @@ def test_fp8_gemms(layout):
         grouped = functools.partial(jg.grouped_fp8_gemm, x, w, OFFSETS, IDS, out_dtype=np.float32)
         return *with_dx(jg.fp8_gemm)(dy, x, w), grouped(), grouped(bias=bias, glu=jg.swiglu)
 
-    kernels = () if layout == "1 x 128" else ("fp8", "grouped_fp8")
-    y, dx, grouped, gated = run(program, x, w, kernels=kernels)
+    y, dx, grouped, gated = run(program, x, w, kernels=("fp8", "grouped_fp8", "batched"))
     reference.assert_gemm(y, x, w, FROM_FP8)
     assert_close(dx, reference.gradients(x, f64(w), dy)[0], WEIGHT_ONLY_GRADIENT)
     reference.assert_grouped_gemm(grouped, x, w, OFFSETS, IDS, FROM_FP8)
@@ -158,7 +153,7 @@ def test_a_channels_scale_with_an_epilogue_that_is_full():
     def call(x, w, *terms):
         return jg.fp8_gemm(x, w, epilogue=lambda y: sum(terms, y))
 
-    y = run(call, x, w, *terms, kernels=())
+    y = run(call, x, w, *terms)
     assert_close(y, reference.gemm(x, w) + f64(terms).sum(0), FROM_FP8)
 
 
@@ -168,12 +163,11 @@ def test_nan_scales_of_an_expert_without_rows_reach_nothing():
         w, scales=np.where(np.arange(E)[:, None, None] == 1, np.nan, w.scales)
     )
     for call in (jg.grouped_gemm, jg.grouped_fp8_gemm):
-        y = run(call, x, poisoned, OFFSETS, IDS, kernels=())
+        y = run(call, x, poisoned, OFFSETS, IDS)
         reference.assert_grouped_gemm(y, x, w, OFFSETS, IDS, WEIGHT_ONLY)
 
 
-@pytest.mark.filterwarnings("error::jax_gemm.FallbackWarning")
-@pytest.mark.parametrize("layout", ["per channel", "per tensor", "E8M0"])
+@pytest.mark.parametrize("layout", FP8_LAYOUTS)
 def test_these_layouts_reach_the_fp8_kernel_with_no_copy_of_the_weight(layout):
     with without_compiling():
         text = lower_for_cuda(jg.fp8_gemm, normal((M, 256)), fp8_weight((N + 2, 256), layout))
@@ -181,25 +175,15 @@ def test_these_layouts_reach_the_fp8_kernel_with_no_copy_of_the_weight(layout):
     assert f"{N + 2}x256xf32" not in text
 
 
-@pytest.mark.parametrize(
-    ("call", "w", "message"),
-    [
-        (
-            jg.gemm,
-            weight((N, K), "mxfp4"),
-            r"gemm\(bfloat16\[40,192\], mxfp4\[70,192\]\) runs in XLA: no kernel decodes",
-        ),
-        (
-            jg.gemm,
-            weight((N, K), "mxfp8"),
-            r"decodes a weight of float8_e4m3fn in blocks of \(1, 32\)",
-        ),
-        (jg.fp8_gemm, fp8_weight((N, K), "1 x 128"), r"take no weight in blocks of \(1, 128\)"),
-    ],
-)
-def test_a_gpu_says_what_has_no_kernel(call, w, message):
-    x = normal((M, K))
-    with pytest.warns(jg.FallbackWarning, match=message):
-        assert not custom_calls(lower_for_cuda(call, x, w))
-    with pytest.raises(ValueError, match="cannot serve"):
-        lower_for_cuda(functools.partial(call, config=jg.Config(backend="sm90")), x, w)
+def test_float32_x_has_no_kernel():
+    x, w = normal((M, K), np.float32), weight((N, K), "mxfp4")
+    with pytest.warns(jg.FallbackWarning, match=r"mxfp4\[70,192\]\) runs in XLA: .* not float32"):
+        assert not custom_calls(lower_for_cuda(jg.gemm, x, w))
+    call = functools.partial(jg.gemm, config=jg.Config(backend="xla"))
+    reference.assert_gemm(run(call, x, w, kernels=False), x, w)
+
+
+def test_a_weight_is_decoded_only_with_swap_ab():
+    call = functools.partial(jg.gemm, config=jg.Config(swap_ab=False))
+    with pytest.raises(ValueError, match="decoded into registers, which takes swap_ab"):
+        lower_for_cuda(call, normal((M, K)), weight((N, K), "mxfp4"))

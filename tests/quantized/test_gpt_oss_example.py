@@ -9,14 +9,10 @@ from support.inputs import normal
 from support.peers import torch_and_transformers
 from support.reference import E2M1, assert_close, f64
 
-from quantized.weights import ON_THE_REFERENCE
-
 pytest.importorskip("safetensors")
 
 import moe_gpt_oss
 from safetensors.numpy import load_file, save_file
-
-pytestmark = ON_THE_REFERENCE
 
 PREFIX, X = "model.layers.0.mlp.", normal((16, 160))
 

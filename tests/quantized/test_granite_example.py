@@ -12,16 +12,12 @@ from moe.layers import FROM_16_BIT
 from support.peers import torch_and_transformers
 from support.reference import assert_close, f64
 
-from quantized.weights import ON_THE_REFERENCE
-
 pytest.importorskip("safetensors")
 
 import granite
 
 from quantized import granite_reference as reference
 from quantized.granite_reference import CONFIG, QUANTIZED, VOCABULARY, write
-
-pytestmark = ON_THE_REFERENCE
 
 TENSORS = reference.random_tensors()
 # Most tests run 6 tokens in caches of 12, so that they share their compiled programs.

@@ -12,9 +12,8 @@ from support.meshes import cpu_mesh
 from support.running import custom_calls, lower_for_cuda, without_compiling
 
 import jax_gemm as jg
-from quantized.weights import FORMATS, ON_THE_REFERENCE, weight
+from quantized.weights import FORMATS, weight
 
-pytestmark = ON_THE_REFERENCE
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
@@ -37,12 +36,12 @@ def inputs(name, *, pair=False, width=I, experts=E, **options):
 )
 def test_weight_only(name, pair):
     fp8 = False if name.startswith("fp8") else None
-    layers.check(inputs(name, pair=pair, biases=True), fp8=fp8, kernels=())
+    layers.check(inputs(name, pair=pair, biases=True), fp8=fp8)
 
 
 def test_fp8_false_leaves_x_in_16_bits():
     """The bound is one that FP8 activations miss."""
-    layers.check(inputs("fp8", pair=True, width=200), fp8=False, kernels=())
+    layers.check(inputs("fp8", pair=True, width=200), fp8=False)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +55,6 @@ def test_in_fp8(name, pair):
         layers.assert_matches(found, layers.expected(arrays), layers.FROM_16_BIT)
 
 
-@pytest.mark.filterwarnings("error::jax_gemm.FallbackWarning")
 def test_channel_scales_add_no_launch():
     with without_compiling():
         text = lower_for_cuda(lambda a: jg.moe(**a), inputs("fp8 per channel", pair=True))
@@ -66,7 +64,7 @@ def test_channel_scales_add_no_launch():
 
 def test_a_quantised_weight_beside_one_that_is_trained():
     arrays = inputs("nvfp4") | {"w_down": layers.inputs()["w_down"]}
-    assert "w_down" in layers.check(arrays, kernels=())
+    assert "w_down" in layers.check(arrays)
 
 
 @pytest.mark.parametrize("exchange", ["all_gather", long("all_to_all")])

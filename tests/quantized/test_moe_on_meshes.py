@@ -10,9 +10,8 @@ from support.meshes import cpu_mesh, placed
 from support.running import cuda_target
 
 import jax_gemm as jg
-from quantized.weights import FORMATS, ON_THE_REFERENCE, weight
+from quantized.weights import FORMATS, weight
 
-pytestmark = ON_THE_REFERENCE
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 H, WIDTH = 128, 256

@@ -30,7 +30,8 @@ class PairScales {
   PairScales() = default;
 
   JG_DEVICE PairScales(const Stage& stage, ScaleIndex low, ScaleIndex high) {
-    if constexpr (Codes::kTakesZeros) offset_ = Codes::offset(stage.zero(low) + (stage.zero(high) << 16));
+    if constexpr (Codes::kTakesZeros)
+      offset_ = Codes::offset(stage.zero(low) + (stage.zero(high) << 16));
     const uint32_t bits[2] = {stage.scale_bits(low), stage.scale_bits(high)};
     widen(bits);
     if constexpr (Stage::kHasMultiplier) {

@@ -79,8 +79,8 @@ class WeightStageScales {
     }
   };
 
-  // A packed weight's arrays are [matrices, rows, n_blocks], and are copied 16 bytes at a time. With
-  // kRows of 0, one row serves every k.
+  // A packed weight's arrays are [matrices, rows, n_blocks], and are copied 16 bytes at a time.
+  // With kRows of 0, one row serves every k.
   template <int kThreads, int kRows, class Element>
   static JG_DEVICE void copy_rows(Element* to, const Source& from, Array array, int matrix_rows) {
     constexpr int kPerChunk = 16 / sizeof(Element), kRowChunks = kSizeN / kPerChunk;

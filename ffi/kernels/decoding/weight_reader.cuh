@@ -51,14 +51,27 @@ class WeightReader {
   // A 16-byte chunk is a run of 32 codes. ldmatrix gives a thread two words of it, whose four
   // nibbles are its pairs for two steps.
   JG_DEVICE uint4 packed(uint32_t tile_smem, const Stage& stage, int origin, int step) {
-    if (step % 4 == 0) {
-      words_ = ptx::ldmatrix<false>(
+    const auto load_words = [&](int step) {
+      return ptx::ldmatrix<false>(
           tile_smem + W::chunk_offset(origin, lane_index() % 16, step / 2 + lane_index() / 16));
-    }
-    if (Stage::starts_run(step * 16)) {
-      by_row_ = Scales(stage, Stage::index(origin, Coord::lane_a(), step * 16, 0),
-                       Stage::index(origin, Coord::lane_a() + 8, step * 16, 0));
-    }
+    };
+    const auto load_scales = [&](int step) {
+      return Scales(stage, Stage::index(origin, Coord::lane_a(), step * 16, 0),
+                    Stage::index(origin, Coord::lane_a() + 8, step * 16, 0));
+    };
+#ifdef PREFETCH
+    constexpr int kSteps = Traits::kTileK / 16,
+                  kRunSteps = gcd(kFormat.block_k, Traits::kTileK) / 16;
+    if (step == 0) next_words_ = load_words(0), next_by_row_ = load_scales(0);
+    if (step % 4 == 0) words_ = next_words_;
+    if (step % 4 == 0 && step + 4 < kSteps) next_words_ = load_words(step + 4);
+    if (step % kRunSteps == 0) by_row_ = next_by_row_;
+    if (step % kRunSteps == max(kRunSteps - 4, 0) && step / kRunSteps + 1 < kSteps / kRunSteps)
+      next_by_row_ = load_scales((step / kRunSteps + 1) * kRunSteps);
+#else
+    if (step % 4 == 0) words_ = load_words(step);
+    if (Stage::starts_run(step * 16)) by_row_ = load_scales(step);
+#endif
     const auto pair = [&](int row, int nibble) {
       const uint32_t words[4] = {words_.x, words_.y, words_.z, words_.w};
       return by_row_.broadcast(row).apply(Codes::pair(words[step % 4 / 2 * 2 + row], nibble));
@@ -152,8 +165,8 @@ class WeightReader {
     }
   }
 
-  uint4 words_;
-  Scales by_row_;
+  uint4 words_, next_words_;
+  Scales by_row_, next_by_row_;
 };
 
 // What the mainloops use of it when w is not quantised.
@@ -165,6 +178,7 @@ struct NoWeightReader {
 };
 
 template <class Traits>
-using WeightReaderOf = Conditional<Traits::kWeightOnly, WeightReader<Traits>, NoWeightReader<Traits>>;
+using WeightReaderOf =
+    Conditional<Traits::kWeightOnly, WeightReader<Traits>, NoWeightReader<Traits>>;
 
 }  // namespace jax_gemm

@@ -68,9 +68,9 @@ JG_DEVICE void store_swapped_row_sums(const Output& output, const Subtile<Traits
       sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
     const int block = subtile.column_of(i) / 16;
-    ptx::store_if(subtile.has_row(i) && WarpCoord<Traits>::lane_a() == 0 && block < output.pitch,
-                  static_cast<float*>(output.data) + int64_t{subtile.row_of(i)} * output.pitch + block,
-                  sum);
+    ptx::store_if(
+        subtile.has_row(i) && WarpCoord<Traits>::lane_a() == 0 && block < output.pitch,
+        static_cast<float*>(output.data) + int64_t{subtile.row_of(i)} * output.pitch + block, sum);
   }
 }
 

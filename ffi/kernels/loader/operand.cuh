@@ -100,8 +100,8 @@ struct OperandTile {
 
   static constexpr OperandSignature signature(bool gathered, bool by_tma, bool has_short_box,
                                               bool has_edge) {
-    return {kStored,   kPacking,      kKMajor, gathered, by_tma ? kBoxRows : 0,
-            kRowBytes, has_short_box, kKMajor && has_edge};
+    return {kStored,       kPacking,           kKMajor, gathered, by_tma ? kBoxRows : 0, kRowBytes,
+            has_short_box, kKMajor && has_edge};
   }
 
  private:

@@ -25,7 +25,9 @@ JG_DEVICE void pin_registers(float* registers) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-JG_DEVICE void pin_registers(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
+JG_DEVICE void pin_registers(uint4& a) {
+  asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
+}
 
 template <int kWidth>
 struct Wgmma;

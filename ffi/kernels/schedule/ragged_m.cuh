@@ -20,8 +20,9 @@ class RaggedMSchedule {
     uint32_t later;
     while (!(later = __ballot_sync(kAllLanes, tile < tiles_end_))) {
       if (!reader_.read(p.groups, p.m)) return false;
-      tiles_end_ = from_lane(tiles_end_, kWarpSize - 1) +
-                   warp_scan(tiles_in(reader_.rows), [](int a, int b) { return a + b; });
+      const int own = p.groups.skips_unrouted && reader_.expert < 0 ? 0 : tiles_in(reader_.rows);
+      tiles_end_ =
+          from_lane(tiles_end_, kWarpSize - 1) + warp_scan(own, [](int a, int b) { return a + b; });
     }
     const int lane = __ffs(later) - 1;
     const Span rows = reader_.rows_of(lane);

@@ -110,7 +110,8 @@ class WarpgroupMma {
       static_switch<1, kStageSteps>(ceil_div(k_left, kMmaK),
                                     [&]<int kLeft>() { issue_steps<kShapes, kLeft>(acc); });
     } else {
-      static_switch<1, kShapes>(shape, [&]<int kShape>() { issue_steps<kShape, kStageSteps>(acc); });
+      static_switch<1, kShapes>(shape,
+                                [&]<int kShape>() { issue_steps<kShape, kStageSteps>(acc); });
     }
   }
 
@@ -131,7 +132,16 @@ class WarpgroupMma {
   // so a stage is at least two batches, and each is decoded while the one before it multiplies.
   template <class Callback>
   JG_DEVICE void decode_stage(Accumulators& acc, int shape, Callback on_previous_done) const {
+#ifdef BATCH
+    constexpr int kBatchFragments = BATCH;
+#else
     constexpr int kBatchFragments = Traits::kFragmentsA * B::kMN > 256 ? 2 : 4;
+#endif
+#ifdef FLIP
+    constexpr bool kOverlaps = kShapes == 1;
+#else
+    constexpr bool kOverlaps = kShapes > 1;
+#endif
     constexpr int kSteps = clamp(kBatchFragments / Traits::kFragmentsA, 1, kStageSteps / 2);
     const uint32_t tile_smem = tiles_smem_ + state_.stage * Traits::kStageBytes + A::kStageOffset;
     const StageScales<Traits>& scales = scales_[state_.stage];
@@ -147,6 +157,7 @@ class WarpgroupMma {
       }
 #pragma unroll
       for (uint4& fragment : batch) ptx::pin_registers(fragment);
+      if constexpr (!kOverlaps) ptx::wgmma_wait<0>();
       static_switch<1, kShapes>(shape, [&]<int kShape>() {
         ptx::wgmma_fence();
 #pragma unroll
@@ -157,7 +168,7 @@ class WarpgroupMma {
         }
         ptx::wgmma_commit();
       });
-      ptx::wgmma_wait<1>();
+      if constexpr (kOverlaps) ptx::wgmma_wait<1>();
       if (first == 0) on_previous_done();
     }
   }

@@ -175,7 +175,11 @@ def _compile(trial: Trial, pool: ThreadPoolExecutor) -> _Programs:
         return bind(trial.operation, operands)
 
     def reference(operands: Any) -> list[Array]:
-        return bind(trial.operation.but(config=Config(backend="xla")), operands)
+        results = bind(trial.operation.but(config=Config(backend="xla")), operands)
+        if not getattr(trial.operation, "skips_unrouted", False):
+            return results
+        written = random_operands.rows_with_experts(trial.operation, results[0].shape[-2])
+        return [a.at[..., written:, :].set(jnp.nan) for a in results]
 
     def poison() -> Any:
         x = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), trial.operands[0])

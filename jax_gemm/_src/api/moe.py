@@ -114,7 +114,10 @@ def moe(
     function = checks.function(name, given)
     outcome = _split_activation(name, function, width, gated)
     program, captures = outcome if isinstance(outcome, Split) else (None, ())
-    experts = Experts(program, gated, w_layout, gate_up_block, down_block, bool(fp8), config)
+    shards = 1 if expert_axis is None else jax.lax.axis_size(expert_axis)
+    experts = Experts(
+        program, gated, w_layout, gate_up_block, down_block, bool(fp8), config, shards
+    )
     dtype = checks.out_dtype(out_dtype, x.dtype)
     operands = MoeOperands(
         x, gate_up, down, biases, down_bias, expert_ids, router_weights, captures

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jax_gemm._src.core.formats import E8M0
 from jax_gemm._src.core.operands import Groups, Operand, Routing
 from jax_gemm._src.ops.groups import PerExpert
 from jax_gemm._src.ops.operation import Operation
@@ -35,16 +36,29 @@ def maker(operation: Operation[Any], types: Any, problem: Problem) -> Callable[[
     def make(noise: Array) -> Any:
         shifts = itertools.count(step=1009)
 
-        def normal(a: Any, scale: float = 1.0) -> Array:
-            return jnp.resize((jnp.roll(noise, next(shifts)) * scale).astype(a.dtype), a.shape)
+        def normal(a: Any, scale: float = 1.0, dtype: Any = None) -> Array:
+            values = jnp.roll(noise, next(shifts)) * scale
+            return jnp.resize(values.astype(dtype or a.dtype), a.shape)
+
+        def bits(a: Any) -> Array:
+            mantissas = lax.bitcast_convert_type(jnp.roll(noise, next(shifts)), jnp.uint32)
+            return jnp.resize(mantissas.astype(a.dtype), a.shape)
 
         def of_type(a: Any) -> Any:
             if not isinstance(a, Operand):
                 return normal(a)
             if a.format is None:
                 return Operand(normal(a.values, scale))
+            scales = 1 + jnp.tanh(normal(a.scales, dtype=jnp.float32)) / 2
+            scales *= scale / 4 if a.format.is_packed else scale
+            if a.format.has_e8m0_scales:
+                scales = lax.bitcast_convert_type(scales.astype(E8M0), a.scales.dtype)
             return a.but(
-                values=normal(a.values), scales=scale * (1 + jnp.tanh(normal(a.scales)) / 2)
+                values=bits(a.values) if a.format.is_packed else normal(a.values),
+                scales=scales,
+                zeros=jax.tree.map(lambda zeros: bits(zeros) % 16, a.zeros),
+                multiplier=jax.tree.map(lambda each: 1 + normal(each, 0.1), a.multiplier),
+                source=jax.tree.map(normal, a.source),
             )
 
         floating = types._replace(**dict.fromkeys(routed))
@@ -54,15 +68,22 @@ def maker(operation: Operation[Any], types: Any, problem: Problem) -> Callable[[
     return make
 
 
+def rows_with_experts(operation: Any, rows: int) -> int:
+    """How many of a grouped GEMM's first rows have one."""
+    return -(-rows // operation.expert_shards)
+
+
 def _routed(operation: Any, types: Any) -> dict[str, Any]:
-    """The operands `groups` and `gather`. Every row has an expert, as unevenly as in a model."""
+    """The operands `groups` and `gather`. The rows' experts are as uneven as in a model."""
     groups, gather = types.groups, getattr(types, "gather", None)
     rows = gather.tokens.shape[-1] if gather else jax.tree.leaves(types)[0].shape[-2]
     experts = operation.experts if isinstance(operation, PerExpert) else types.w.shape[-3]
     random = np.random.default_rng(rows)
     odds = random.lognormal(0, 0.5, groups.count)
     keys = random.choice(groups.count, rows, p=odds / odds.sum())
-    sizes, pairs = np.bincount(keys, minlength=groups.count), np.argsort(keys, kind="stable")
+    keys[random.permutation(rows)[rows_with_experts(operation, rows) :]] = groups.count
+    sizes = np.bincount(keys, minlength=groups.count + 1)[:-1]
+    pairs = np.argsort(keys, kind="stable")
 
     bounds = sizes if groups.are_sizes else np.cumsum([0, *sizes])
     ids = None if groups.expert_ids is None else np.arange(groups.count) % max(experts, 1)

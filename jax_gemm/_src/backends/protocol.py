@@ -19,7 +19,7 @@ class Backend(Protocol):
 
     A GEMM returns the results of its `fusion`, which reads `inputs`. They have C columns: N, or
     N / 2 if it is gated. In an FP8 GEMM both operands have a format, with float32 scales, and in
-    a weight-only GEMM only w has.
+    a weight-only GEMM only w has. That format is along w's stored axes.
     """
 
     def batched_gemm(
@@ -50,6 +50,8 @@ class Backend(Protocol):
         x_rows: Array | None = None,
         x2: Operand | None = None,
         w2: Operand | None = None,
+        skips_unrouted: bool = False,
+        expert_shards: int = 1,
         fusion: Fusion,
         inputs: Sequence[Array] = (),
         config: Config,
@@ -59,6 +61,9 @@ class Backend(Protocol):
         With `plane_splits`, x is `[P, M, K]`. With `x_rows: [M]`, row m is `x[x_rows[m]]`.
         `x2` and `w2` have the types of x and w. With both, their GEMM is added to the first. With
         `w2` alone, it is the up half of a gated GEMM, and w is the gate's.
+
+        With `skips_unrouted`, the results may hold anything in the rows that have no expert.
+        `expert_shards` is a hint: about one row in so many has an expert on this device.
         """
 
     def grouped_wgrad(
@@ -70,6 +75,7 @@ class Backend(Protocol):
         experts: int,
         a_rows: Array | None = None,
         b_rows: Array | None = None,
+        expert_shards: int = 1,
         out_dtype: np.dtype,
         config: Config,
     ) -> Array:

@@ -142,6 +142,7 @@ class _Backward:
             dtype=dtype,
             gathered="b" if h_is_last else "a",
             in_fp8=in_fp8,
+            expert_shards=self.experts.shards,
             config=self.config,
         )
         a, b = (by_row, by_token) if h_is_last else (by_token, by_row)
@@ -194,7 +195,14 @@ class _Backward:
         """For the forward GEMM that has this `block`."""
         in_fp8 = fp8_gradient(block if self.experts.fp8_gradients else None)
         w_layout = self.experts.w_layout[::-1]
-        return GroupedGemm(w_layout=w_layout, fusion=fusion, config=self.config, **in_fp8)
+        return GroupedGemm(
+            w_layout=w_layout,
+            skips_unrouted=True,
+            expert_shards=self.experts.shards,
+            fusion=fusion,
+            config=self.config,
+            **in_fp8,
+        )
 
 
 def _digits(a: Array, dtype: np.dtype) -> tuple[Array, float]:

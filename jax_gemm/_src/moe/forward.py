@@ -56,6 +56,7 @@ class Experts:
             it cannot be fused.
         gate_up_block, down_block: `Gemm.block` for each of the two GEMMs.
         fp8_gradients: the backward GEMMs are in FP8 too.
+        shards: over how many devices the experts that the tokens name lie.
     """
 
     program: Program | None
@@ -65,6 +66,7 @@ class Experts:
     down_block: Fp8Block | None
     fp8_gradients: bool
     config: Config
+    shards: int = 1
 
     @property
     def activation(self) -> Program:
@@ -77,6 +79,9 @@ class Experts:
             w_layout=self.w_layout,
             block=block,
             fp8_gradients=self.fp8_gradients,
+            # JAX's own derivative of an unfused layer multiplies every row.
+            skips_unrouted=self.program is not None,
+            expert_shards=self.shards,
             fusion=fusion,
             config=self.config,
         )
@@ -86,7 +91,7 @@ class Residuals(NamedTuple):
     """All that the backward pass keeps beside the layer's own arguments."""
 
     routing: Routing
-    preactivation: Any  # [M, 2I] or if ungated [M, I], bias included
+    preactivation: Any  # [M, 2I] or if ungated [M, I], bias included, in the rows with an expert
 
 
 def forward(

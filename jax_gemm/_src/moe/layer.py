@@ -135,9 +135,12 @@ class Moe(Operation[MoeOperands]):
     def on_shard(
         self, operands: MoeOperands, shards: Mapping[str, Shard]
     ) -> tuple[Self, MoeOperands]:
+        own = self
         if experts := shards.get("e"):
             # Other devices' experts fall out of range, and add zero.
             operands = operands._replace(expert_ids=operands.expert_ids - experts.start)
+            count = self.experts.shards * experts.whole // max(experts.size, 1)
+            own = self.but(experts=dataclasses.replace(self.experts, shards=max(count, 1)))
         if (width := shards.get("i")) and operands.down_bias is not None:
             # The shards' results are summed, so only one of them may add the bias.
             bias = jnp.where(width.start == 0, operands.down_bias, 0)
@@ -146,7 +149,7 @@ class Moe(Operation[MoeOperands]):
             cut = functools.partial(lax.dynamic_slice_in_dim, slice_size=width.size, axis=-1)
             halves = jnp.split(operands.gate_up_bias[0], 2, axis=-1)
             operands = operands._replace(gate_up_bias=tuple(cut(a, width.start) for a in halves))
-        return self, operands
+        return own, operands
 
     def jvp(self, operands: MoeOperands, tangents: MoeOperands) -> tuple[list[Array], list[Any]]:
         refuse_quantized_tangents("moe", operands, tangents)

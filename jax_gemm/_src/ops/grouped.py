@@ -37,9 +37,12 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
 
     Attributes:
         plane_splits: x is `[*batch, P, M, K]`, and its plane changes at these columns.
+        skips_unrouted: nothing reads the results' rows that have no expert, so they may hold
+            anything, NaN too.
     """
 
     plane_splits: tuple[int, ...] = ()
+    skips_unrouted: bool = False
 
     @property
     def name(self) -> str:
@@ -71,6 +74,8 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
             x_rows=rows_in_stack(gather.tokens, x.shape, fold.batch) if gather else None,
             x2=jax.tree.map(fold_x, operands.x2),
             w2=jax.tree.map(fold.of_experts, operands.w2),
+            skips_unrouted=self.skips_unrouted,
+            expert_shards=self.expert_shards,
             fusion=fusion,
             inputs=[
                 fold.per_group(a) if read.per_group else fold.of_input(a)

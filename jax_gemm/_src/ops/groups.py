@@ -22,7 +22,13 @@ from jax_gemm._src.ops.row_blocks import RowBlocks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnGroups(Multilinear[Operands]):
-    """An operation whose rows (axis m) go to experts (axis e), as its operand `groups` says."""
+    """An operation whose rows (axis m) go to experts (axis e), as its operand `groups` says.
+
+    Attributes:
+        expert_shards: over how many devices the rows' experts lie, of which this is one.
+    """
+
+    expert_shards: int = 1
 
     def on_shard(self, operands: Any, shards: Mapping[str, Shard]) -> tuple[Self, Operands]:
         """Shifts the groups. Other devices' rows and experts fall out of range, and add zero."""
@@ -85,6 +91,7 @@ class PerExpert(OnGroups[Operands]):
             experts=math.prod(shape),
             a_rows=a_rows,
             b_rows=b_rows,
+            expert_shards=self.expert_shards,
             out_dtype=self.dtype,
             config=self.config,
         )

@@ -7,7 +7,13 @@ import math
 from collections.abc import Iterator
 
 from jax_gemm._src.core.target import Target
-from jax_gemm._src.tuning.plan import WARP_COLUMNS, Plan, can_store_by_tma, exchanges_gate_up, scale_run
+from jax_gemm._src.tuning.plan import (
+    WARP_COLUMNS,
+    Plan,
+    can_store_by_tma,
+    exchanges_gate_up,
+    scale_run,
+)
 from jax_gemm._src.tuning.problem import Problem
 
 MAX_CLUSTER = 8

@@ -55,6 +55,12 @@ class Problem:
     result_bytes: int = 2
     has_tma_result: bool = True
 
+    def with_share_of_rows(self, shards: int) -> Problem:
+        """What a device can expect if the groups' rows are spread over so many."""
+        if self.kind == "grouped_wgrad":
+            return dataclasses.replace(self, k=-(-self.k // shards))
+        return dataclasses.replace(self, m=-(-self.m // shards))
+
     @property
     def parts(self) -> int:
         return 2 if self.gated else 1

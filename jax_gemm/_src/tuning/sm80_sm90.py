@@ -155,7 +155,9 @@ def _layouts(
     parts = (problem.parts, 1) if swap_ab else (1, problem.parts)
     a, b = mma_tile[0] // parts[0], mma_tile[1] // parts[1]
     if backend == "mma":
-        layout = _mma_warp_layout(a, b if swap_ab else b // max(problem.row_block // 8, 1), mma_tile)
+        layout = _mma_warp_layout(
+            a, b if swap_ab else b // max(problem.row_block // 8, 1), mma_tile
+        )
         for ctas_per_sm in (1, 2, 4):
             yield {"warp_layout": layout, "ctas_per_sm": ctas_per_sm}
         return

@@ -100,6 +100,8 @@ def grouped_gemm(
     x_rows: Array | None = None,
     x2: Operand | None = None,
     w2: Operand | None = None,
+    skips_unrouted: bool = False,
+    expert_shards: int = 1,
     fusion: Fusion,
     inputs: Sequence[Array] = (),
     config: Config,
@@ -141,9 +143,10 @@ def grouped_gemm(
             plane_splits=plane_splits,
         ),
         [*_arguments(x, w, groups.bounds, x_rows), x2, w2, groups.expert_ids],
-        _group_attributes(groups),
+        {**_group_attributes(groups), "skips_unrouted": np.bool_(skips_unrouted)},
         _Epilogue(fusion, inputs, (m,), columns),
         config,
+        expert_shards,
     )
 
 
@@ -155,6 +158,7 @@ def grouped_wgrad(
     experts: int,
     a_rows: Array | None = None,
     b_rows: Array | None = None,
+    expert_shards: int = 1,
     out_dtype: np.dtype,
     config: Config,
 ) -> Array:
@@ -180,6 +184,7 @@ def grouped_wgrad(
         {**_group_attributes(groups), "experts": np.int32(experts)},
         _Epilogue(Fusion.identity(out_dtype), (), (experts, a.shape[1]), q),
         config,
+        expert_shards,
     )
     return trim_axis(result, 1, p)
 
@@ -262,6 +267,7 @@ def _launch(
     attributes: dict[str, Any],
     tail: _Epilogue,
     config: Config,
+    expert_shards: int = 1,
 ) -> list[Array]:
     """Plans and calls a GEMM's kernel. Arguments that are None are left out."""
     fusion = tail.fusion.summing_rows_in(WARP_COLUMNS) if problem.w_format else tail.fusion
@@ -276,7 +282,8 @@ def _launch(
     _check_limits([*buffers, *results])
 
     gpu, problem = target.current(), _with_fusion(problem, fusion, ports)
-    plan = select(problem, gpu, config)
+    expected = problem.with_share_of_rows(expert_shards)
+    plan = select(expected, gpu, config)
     clusters = cluster_count(plan, problem, gpu)
     if plan.split_k_workspace:
         floats = plan.split_k * plan.tile[0] * plan.tile[1]
@@ -291,7 +298,7 @@ def _launch(
         source.gemm(plan, problem, fusion, ports),
         results,
         buffers,
-        Selection(problem, config, plan),
+        Selection(expected, config, plan),
         workers=np.int64(clusters),
         # XLA does not pass empty arrays.
         repeats=np.array([each.repeat for each in inputs] or [1], np.int32),

@@ -54,6 +54,8 @@ def grouped_gemm(
     x_rows: Array | None = None,
     x2: Operand | None = None,
     w2: Operand | None = None,
+    skips_unrouted: bool = False,
+    expert_shards: int = 1,
     fusion: Fusion,
     inputs: Sequence[Array] = (),
     config: Config,
@@ -100,6 +102,7 @@ def grouped_wgrad(
     experts: int,
     a_rows: Array | None = None,
     b_rows: Array | None = None,
+    expert_shards: int = 1,
     out_dtype: np.dtype,
     config: Config,
 ) -> Array:
