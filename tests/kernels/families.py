@@ -164,7 +164,7 @@ _WEIGHT_ONLY = {
     "sm90-int4-odd-groups": (
         (16, 64, 256),
         decoding.dense,
-        "int4 in groups of 96",
+        ("int4", 96),
         {"m": 13, "ctas_per_sm": 3, **_F16},
     ),
     "sm90-mxfp4": ((32, 128, 128), decoding.grouped, "mxfp4", {"gathered": True, "ctas_per_sm": 2}),
@@ -175,14 +175,14 @@ _WEIGHT_ONLY = {
     "sm90-int4-terms": (_WIDE, decoding.pair_of_terms, "int4 with zeros", {}),
     "sm90-mxfp4-row-sums": ((192, 128, 64), decoding.row_sums, "mxfp4", {}),
     "sm90-e4m3": (_SQUARE, decoding.gated, "fp8", {"ping_pong": True}),
-    "sm90-e4m3-columns": ((64, 64, 128), decoding.dense, "fp8 per column", {"sizes": (200, 300)}),
+    "sm90-e4m3-columns": ((64, 64, 128), decoding.dense, ("fp8", (64, 1)), {"sizes": (200, 300)}),
     "sm90-e4m3-dgrad": (_TALL, decoding.grouped, "mxfp8", {"sizes": (1001, 333), **_KN}),
     "mma-int4": (_SQUARE, decoding.grouped, "int4 with zeros", {}),
     "mma-mxfp4-decode": ((8, 64, 256), decoding.dense, "mxfp4", {"m": 5, "split_k": 3, **_F16}),
     "mma-nvfp4-halves": ((32, 128, 128), decoding.gated, "nvfp4", {"is_pair": True, "split_k": 9}),
     "mma-mxfp4-row-sums": ((64, 128, 64), decoding.row_sums, "mxfp4", {}),
     "mma-e4m3": ((64, 64, 128), decoding.gated, "fp8 per channel", {}),
-    "mma-e4m3-terms": ((64, 128, 64), decoding.pair_of_terms, "fp8 per column", {}),
+    "mma-e4m3-terms": ((64, 128, 64), decoding.pair_of_terms, ("fp8", (64, 1)), {}),
 }
 FAMILIES |= {
     name: _family(name.split("-")[0], tile, job, format, swap_ab=True, **options)

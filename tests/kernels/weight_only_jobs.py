@@ -1,4 +1,4 @@
-"""Jobs for the kernels that decode w. With the layout "kn" they contract its rows, as a dgrad does."""
+"""Jobs for the kernels that decode w. In the layout "kn" they contract its rows, as dgrads do."""
 
 import jax
 import numpy as np
@@ -20,9 +20,10 @@ _SIZES = {"nk": (1111, 576), "kn": (1088, 333)}
 
 
 def _weight(leading, format, layout, sizes=None, seed=0):
-    """And what it is worth, as `[..., n, k]` of the GEMM."""
+    """And what it is worth, as `[..., n, k]` of the GEMM. A format may come with its group."""
+    name, group = (format, None) if isinstance(format, str) else format
     n, k = sizes or _SIZES[layout]
-    w = weight((*leading, n, k) if layout == "nk" else (*leading, k, n), format, seed)
+    w = weight((*leading, n, k) if layout == "nk" else (*leading, k, n), name, seed, group)
     return w, f64(w) if layout == "nk" else f64(w).mT
 
 

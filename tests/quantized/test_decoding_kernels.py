@@ -38,9 +38,9 @@ def int4(dtype):
 WEIGHTS = {
     "mxfp4": lambda: packed("mxfp4", BYTES),
     "nvfp4": lambda: packed("nvfp4", BYTES.view(float8_e4m3fn), multiplier=0.5),
-    **{
-        f"int4 {t.__name__}": functools.partial(int4, t) for t in (bfloat16, np.float16, np.float32)
-    },
+    "int4, bfloat16 scales": lambda: int4(bfloat16),
+    "int4, float16 scales": lambda: int4(np.float16),
+    "int4, float32 scales": lambda: int4(np.float32),
     "fp8": lambda: jg.BlockScaled(*each_with_each(BYTES.view(float8_e4m3fn), BYTES), (1, K)),
 }
 

@@ -22,14 +22,12 @@ BLOCK_SCALED = {
     "mxfp8": ((1, 32), float8_e8m0fnu),
 }
 FORMATS = [*PACKED, *BLOCK_SCALED]
-# Other ways to meet a kernel's tiles, which only the kernels' tests need.
-_RARE_PACKED = {"int4 in groups of 96": {"format": "int4", "group_size": 96}}
-_RARE_BLOCK_SCALED = {"fp8 per column": ((64, 1), np.float32)}
 
 
-def natural(shape, name, seed=0):
+def natural(shape, name, seed=0, group_size=None):
     """The arguments of `from_codes`."""
-    rng, options = np.random.default_rng([seed, *shape]), (PACKED | _RARE_PACKED)[name]
+    rng, options = np.random.default_rng([seed, *shape]), dict(PACKED[name])
+    options["group_size"] = group_size or options["group_size"]
     *rows, k = shape
     groups = (*rows, k // options["group_size"])
     scales = rng.uniform(0.1, 0.5, groups) * max(k, 1) ** -0.5
@@ -40,7 +38,6 @@ def natural(shape, name, seed=0):
             "multiplier": rng.uniform(0.002, 0.004, rows).astype(np.float32),
         },
         "int4": {"scales": scales.astype(bfloat16)},
-        "int4 in groups of 96": {"scales": scales.astype(np.float16)},
         "int4 with zeros": {
             "scales": scales.astype(np.float32),
             "zeros": rng.integers(0, 17, groups, np.int32),
@@ -49,10 +46,10 @@ def natural(shape, name, seed=0):
     return {"codes": rng.integers(0, 256, (*rows, k // 2), np.uint8), **own, **options}
 
 
-def weight(shape, name, seed=0):
-    """With NumPy leaves."""
-    if name in PACKED | _RARE_PACKED:
-        return jax.device_get(jg.PackedWeight.from_codes(**natural(shape, name, seed)))
-    block, dtype = (BLOCK_SCALED | _RARE_BLOCK_SCALED)[name]
-    w = block_scaled(shape, block, seed=seed)
+def weight(shape, name, seed=0, group=None):
+    """With NumPy leaves. `group` replaces the format's own group size or block."""
+    if name in PACKED:
+        return jax.device_get(jg.PackedWeight.from_codes(**natural(shape, name, seed, group)))
+    block, dtype = BLOCK_SCALED[name]
+    w = block_scaled(shape, group or block, seed=seed)
     return dataclasses.replace(w, scales=(w.scales * 2 * max(shape[-1], 1) ** -0.5).astype(dtype))

@@ -157,7 +157,10 @@ class WarpgroupMma {
       }
 #pragma unroll
       for (uint4& fragment : batch) ptx::pin_registers(fragment);
-      if constexpr (!kOverlaps) ptx::wgmma_wait<0>();
+      if constexpr (!kOverlaps) {
+        ptx::wgmma_wait<0>();
+        if (first == 0) on_previous_done();
+      }
       static_switch<1, kShapes>(shape, [&]<int kShape>() {
         ptx::wgmma_fence();
 #pragma unroll
@@ -168,8 +171,10 @@ class WarpgroupMma {
         }
         ptx::wgmma_commit();
       });
-      if constexpr (kOverlaps) ptx::wgmma_wait<1>();
-      if (first == 0) on_previous_done();
+      if constexpr (kOverlaps) {
+        ptx::wgmma_wait<1>();
+        if (first == 0) on_previous_done();
+      }
     }
   }
 

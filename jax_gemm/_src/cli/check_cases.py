@@ -19,8 +19,9 @@ import jax_gemm as jg
 
 # The documented bounds on the relative error.
 _BFLOAT16, _FLOAT16, _GRADIENT, _LAYER = 3e-3, 5e-4, 6e-3, 1e-2
+_WEIGHT_ONLY = 4e-3
 
-_N, _K = 2120, 592
+_N, _K, _PACKED_K = 2120, 592, 640
 _EXPERTS = 3
 _IDS = np.array([2, 1, -1, 0, 2, 1], np.int32)
 
@@ -98,6 +99,21 @@ def grouped_fp8_gemm(rows: int, config: jg.Config) -> Case:
     return Case(_routed(jg.grouped_fp8_gemm, rows, config), (x, w), _by_group(x, w), _BFLOAT16)
 
 
+def weight_only(format: str, rows: int, config: jg.Config) -> Case:
+    """A grouped GEMM that decodes its weight, and x's gradient."""
+    w: Any = _block_scaled((_EXPERTS, _N, _PACKED_K), (128, 128))
+    if format != "e4m3":
+        w = jg.quantize_weight(_weight(*w.shape), format, zeros=format == "int4")
+    x, dy, worth = _normal(rows, _PACKED_K), _normal(rows, _N), _wide(w.dequantize())
+
+    def function(dy: Any, x: Any, w: Any) -> Any:
+        y, pullback = jax.vjp(lambda x: _routed(jg.grouped_gemm, rows, config)(x, w), x)
+        return y, *pullback(dy)
+
+    expected = _by_group(x, worth), _by_group(dy, worth.swapaxes(1, 2))
+    return Case(function, (dy, x, w), expected, _WEIGHT_ONLY)
+
+
 def moe(layer: Callable[..., Any], rows: int, config: jg.Config) -> Case:
     """The value of `layer`, which is called as `jg.moe` is, and its gradients in x and weights."""
     tokens, width = rows // 4, 264
@@ -160,6 +176,11 @@ def all_cases(backend: str | None) -> dict[str, MakeCase]:
         "fp8_gemm, blocks of 64": partial(fp8_gemm, 64),
         "fp8_gemm, 13 rows": partial(_with_rows, partial(fp8_gemm, 128), 13),
         "grouped_fp8_gemm": grouped_fp8_gemm,
+        **{
+            f"weight-only {format}": partial(weight_only, format)
+            for format in ("mxfp4", "nvfp4", "int4", "e4m3")
+        },
+        "weight-only, 40 rows": partial(_with_rows, partial(weight_only, "mxfp4"), 40),
         "moe, with gradients": partial(moe, jg.moe),
         "moe, gate and up apart": partial(moe, _with_pair),
         "route, gather, combine": partial(moe, _from_parts),

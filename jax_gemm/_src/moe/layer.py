@@ -160,8 +160,10 @@ class Moe(Operation[MoeOperands]):
         return jvp_where_nonzero(whole, operands, jax.tree.map(reverse_only, tangents))
 
     def differentiable(self, wanted: frozenset[str], operands: MoeOperands) -> list[Array]:
-        layer = functools.partial(differentiable, self.experts, wanted)
-        return partitioned(functools.partial(Moe.apply, layer=layer), self, operands, for_vjp=True)
+        def on_device(own: Self, local: MoeOperands) -> list[Array]:
+            return own.apply(local, functools.partial(differentiable, own.experts, wanted))
+
+        return partitioned(on_device, self, operands, for_vjp=True)
 
 
 def _with_tokens(operands: MoeOperands, x: Any, ids: Any, weights: Any) -> MoeOperands:

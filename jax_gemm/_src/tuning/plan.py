@@ -115,7 +115,7 @@ class Plan:
 
 
 def scale_run(plan: Plan, problem: Problem) -> int:
-    """How many consecutive stored rows of w's tile are sure to share their scale; 0 if it has none."""
+    """How many consecutive stored rows of w's tile are sure to share a scale; 0 if none has one."""
     block = problem.w_format.block if problem.w_format else problem.scale_block
     if block is None:
         return 0

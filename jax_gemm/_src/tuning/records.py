@@ -45,9 +45,7 @@ def problem_from_json(fields: dict[str, Any]) -> Problem:
 def _format_from_json(
     name: Any, block: Any, scale_dtype: Any = "float32", has_zeros: Any = False
 ) -> Format:
-    dtypes = (
-        {dtype.name: dtype for dtype in FAMILIES[name].scale_dtypes} if name in FAMILIES else {}
-    )
+    dtypes = {own.name: own for own in FAMILIES[name].scale_dtypes} if name in FAMILIES else {}
     rows, columns = block if len(block) == 2 else (0, 0)
     has_block = all(side is None or (_is_valid(side, "int") and side) for side in (rows, columns))
     if scale_dtype not in dtypes or not has_block or not _is_valid(has_zeros, "bool"):

@@ -155,9 +155,8 @@ def _layouts(
     parts = (problem.parts, 1) if swap_ab else (1, problem.parts)
     a, b = mma_tile[0] // parts[0], mma_tile[1] // parts[1]
     if backend == "mma":
-        layout = _mma_warp_layout(
-            a, b if swap_ab else b // max(problem.row_block // 8, 1), mma_tile
-        )
+        fragments_in_a_row_block = 1 if swap_ab else max(problem.row_block // 8, 1)
+        layout = _mma_warp_layout(a, b // fragments_in_a_row_block, mma_tile)
         for ctas_per_sm in (1, 2, 4):
             yield {"warp_layout": layout, "ctas_per_sm": ctas_per_sm}
         return
