@@ -48,10 +48,11 @@ class Layer:
     hidden: int
     width: int
     expert_load: tuple[float, ...]  # The odds of each expert being picked.
+    devices: int = 1  # Each has as many experts as this one, and the tokens pick among them all.
 
     @property
     def m(self) -> int:
-        return self.tokens * self.top_k
+        return self.tokens * self.top_k // self.devices
 
     @property
     def experts(self) -> int:

@@ -188,9 +188,9 @@ def routings(shape: Layer) -> np.ndarray:
 
     With few tokens the time depends on how many experts a draw hits, so there are several draws.
     """
-    count = 16 if shape.tokens <= 16 else 1
-    gumbel = np.random.default_rng(0).gumbel(size=(count, shape.tokens, shape.experts))
-    scores = np.log(shape.expert_load) + gumbel
+    count, odds = 16 if shape.tokens <= 16 else 1, shape.expert_load * shape.devices
+    gumbel = np.random.default_rng(0).gumbel(size=(count, shape.tokens, len(odds)))
+    scores = np.log(odds) + gumbel
     return np.argsort(-scores, axis=-1)[..., : shape.top_k].astype(np.int32)
 
 

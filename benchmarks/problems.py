@@ -199,7 +199,8 @@ class MoE:
     def cost(self) -> Cost:
         shape, w_format = self.inputs.shape, self.inputs.w_format
         per_expert = 3 * shape.hidden * shape.width
-        used = statistics.fmean(len(np.unique(ids)) for ids in operands.routings(shape))
+        routings = operands.routings(shape)
+        used = statistics.fmean(len(np.unique(ids[ids < shape.experts])) for ids in routings)
         traffic = (
             operands.weight_bytes(used * per_expert, w_format) + 4 * shape.tokens * shape.hidden
         )

@@ -208,6 +208,19 @@ def _moe(shape: Layer, trained: tuple[str, ...] = ()) -> list[Contender]:
     ]
 
 
+def _moe_shard(shape: Layer) -> list[Contender]:
+    """Beside a layer with as many rows of its own, and no others."""
+    local = dataclasses.replace(shape, tokens=shape.tokens // shape.devices, devices=1)
+    step, entrants = layers.with_gradients(layers.whole, _ALL_TRAINED), []
+    for name, function, trained in (("ours", layers.whole, ()), ("ours-train", step, _ALL_TRAINED)):
+        problem, alone = (problems.MoE(LayerInputs(own), trained) for own in (shape, local))
+        entrants += [
+            Contender(name, problem, function, versus=((f"{name}-local",),)),
+            Contender(f"{name}-local", alone, function),
+        ]
+    return entrants
+
+
 def _moe_lora(shape: Layer) -> list[Contender]:
     frozen = problems.MoE(LayerInputs(shape), ("x", "router_weights"))
     lora = problems.MoE(LayerInputs(shape, lora_rank=16), (*frozen.trained, "adapters"))
@@ -272,6 +285,7 @@ SUITES: dict[str, tuple[Any, Callable[..., list[Contender]]]] = {
     "quantize": (Matrix, _quantize),
     "moe": (Layer, _moe),
     "moe-train": (Layer, functools.partial(_moe, trained=_ALL_TRAINED)),
+    "moe-shard": (Layer, _moe_shard),
     "moe-lora": (Layer, _moe_lora),
     "moe-fp8": (Layer, _moe_fp8),
     "w4": (Dense, _w4),
