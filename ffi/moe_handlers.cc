@@ -55,10 +55,11 @@ ffi::Error combine(cuda::Stream stream, KernelImage image, ffi::AnyBuffer y_buff
   }
   JG_RETURN_IF_ERROR(check_apart({y, rows, weights}, {out}));
 
-  CombineParams params = {y.data(),      rows.data<int>(),    weights.data<float>(), out.data(),
-                          int(y.rows()), int(rows.columns()), int(y.columns() / 8)};
-  return launcher.launch(launcher.kernel().entry, &params,
-                         rows.rows() * ceil_div(params.row_chunks, s.threads));
+  CombineParams params = {
+      y.data(),         rows.data<int>(), weights.data<float>(), out.data(),
+      int(rows.rows()), int(y.rows()),    int(rows.columns()),   int(y.columns() / 8)};
+  const int64_t warps = rows.rows() * ceil_div(y.columns(), s.ports.outputs[0].columns);
+  return launcher.launch(launcher.kernel().entry, &params, ceil_div(warps * 32, s.threads));
 }
 
 }  // namespace

@@ -289,7 +289,7 @@ struct CombineParams {
   const int* rows;
   const float* weights;  // null for ones
   char* out;
-  int y_rows, top_k, row_chunks;  // a chunk is 8 elements
+  int tokens, y_rows, top_k, row_chunks;  // a chunk is 8 elements
 };
 
 }  // namespace jax_gemm

@@ -36,6 +36,13 @@ struct Mbarrier {
       ptx::mbarrier_arrive_in_cluster(ptx::mapa(address(), lane_index()));
     }
   }
+
+  // The same with no branch, for a warp that has converged.
+  template <int kCtas>
+  JG_DEVICE void arrive_as_warp_if(bool wanted) {
+    const uint32_t at = kCtas == 1 ? address() : ptx::mapa(address(), lane_index() % kCtas);
+    ptx::mbarrier_arrive_if<(kCtas > 1)>(wanted && lane_index() < kCtas, at);
+  }
 };
 
 // A warp's position in a pipeline. The phase flips each time the stage wraps around.

@@ -59,7 +59,7 @@ class WeightReader {
       return Scales(stage, Stage::index(origin, Coord::lane_a(), step * 16, 0),
                     Stage::index(origin, Coord::lane_a() + 8, step * 16, 0));
     };
-#ifdef PREFETCH
+#ifndef NOPRE
     constexpr int kSteps = Traits::kTileK / 16,
                   kRunSteps = gcd(kFormat.block_k, Traits::kTileK) / 16;
     if (step == 0) next_words_ = load_words(0), next_by_row_ = load_scales(0);

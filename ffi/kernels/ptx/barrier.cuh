@@ -17,6 +17,23 @@ JG_DEVICE void mbarrier_arrive_in_cluster(uint32_t mbarrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mbarrier) : "memory");
 }
 
+template <bool kInCluster>
+JG_DEVICE void mbarrier_arrive_if(bool wanted, uint32_t mbarrier) {
+  if constexpr (kInCluster) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::
+            "r"(int(wanted)),
+        "r"(mbarrier)
+        : "memory");
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1];}" ::"r"(
+            int(wanted)),
+        "r"(mbarrier)
+        : "memory");
+  }
+}
+
 JG_DEVICE void mbarrier_arrive_expect_tx(uint32_t mbarrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mbarrier), "r"(bytes)
                : "memory");

@@ -1,10 +1,10 @@
 // The consumer's mainloop on Hopper: one warpgroup multiplies one work item's stages by wgmma.
 #pragma once
 
-#include "decoding/weight_reader.cuh"
 #include "pipeline.cuh"
 #include "ptx/wgmma.cuh"
 #include "scaling/blockwise.cuh"
+#include "sm90/weight_only_mma.cuh"
 
 namespace jax_gemm {
 
@@ -35,6 +35,9 @@ class WarpgroupMma {
       on_last_issue();
     } else if constexpr (Traits::kScaled) {
       mainloop_scaled(acc, shape, k_size);
+      on_last_issue();
+    } else if constexpr (Traits::kUsesMmaSync) {
+      mainloop_mma_sync(acc, shape, k_size);
       on_last_issue();
     } else {
       mainloop_unscaled(acc, shape, k_size, deferred_store, on_last_issue);
@@ -83,15 +86,12 @@ class WarpgroupMma {
 #pragma unroll 1
     do {
       wait_for_stage();
-      const auto release_previous = [&] {
-        if (previous >= 0) release(previous);
-      };
       if constexpr (Traits::kWeightOnly) {
-        decode_stage(acc, shape, release_previous);
+        issue_weight_only_stage(acc, shape, previous);
       } else {
         issue_stage(acc, shape, k_left);
         ptx::wgmma_wait<1>();
-        release_previous();
+        if (previous >= 0) release(previous);
       }
       if (--until_store == 0) deferred_store(), until_store = stages_per_store;
       previous = state_.stage;
@@ -128,53 +128,29 @@ class WarpgroupMma {
     ptx::wgmma_commit();
   }
 
-  // A weight-only stage, whose A is decoded into registers. A wgmma reads those until it completes,
-  // so a stage is at least two batches, and each is decoded while the one before it multiplies.
-  template <class Callback>
-  JG_DEVICE void decode_stage(Accumulators& acc, int shape, Callback on_previous_done) const {
-#ifdef BATCH
-    constexpr int kBatchFragments = BATCH;
-#else
-    constexpr int kBatchFragments = Traits::kFragmentsA * B::kMN > 256 ? 2 : 4;
-#endif
-#ifdef FLIP
-    constexpr bool kOverlaps = kShapes == 1;
-#else
-    constexpr bool kOverlaps = kShapes > 1;
-#endif
-    constexpr int kSteps = clamp(kBatchFragments / Traits::kFragmentsA, 1, kStageSteps / 2);
-    const uint32_t tile_smem = tiles_smem_ + state_.stage * Traits::kStageBytes + A::kStageOffset;
-    const StageScales<Traits>& scales = scales_[state_.stage];
-    WeightReader<Traits> readers[Traits::kFragmentsA];
-#pragma unroll
-    for (int first = 0; first < kStageSteps; first += kSteps) {
-      uint4 batch[kSteps * Traits::kFragmentsA];
-#pragma unroll
-      for (int i = 0; i < kSteps * Traits::kFragmentsA; ++i) {
-        const int a = i % Traits::kFragmentsA;
-        batch[i] = readers[a].read(tile_smem, scales, coord_.origin_a(a) + coord_.warp_a(),
-                                   first + i / Traits::kFragmentsA);
-      }
-#pragma unroll
-      for (uint4& fragment : batch) ptx::pin_registers(fragment);
-      if constexpr (!kOverlaps) {
-        ptx::wgmma_wait<0>();
-        if (first == 0) on_previous_done();
-      }
+  JG_DEVICE WeightOnlyStage<Traits> weight_only_stage() const {
+    return {tiles_smem_ + state_.stage * Traits::kStageBytes, scales_[state_.stage], coord_};
+  }
+
+  JG_DEVICE void issue_weight_only_stage(Accumulators& acc, int shape, int previous) {
+    static_switch<1, kShapes>(shape, [&]<int kShape>() {
+      weight_only_stage().template by_wgmma<width_of(kShape)>(
+          acc, [&](int step) { return descriptor<B>(0, step); },
+          [&] {
+            pipeline_.empty[previous].template arrive_as_warp_if<Traits::kMulticastSize>(previous >=
+                                                                                         0);
+          });
+    });
+  }
+
+  JG_DEVICE void mainloop_mma_sync(Accumulators& acc, int shape, int k_left) {
+#pragma unroll 1
+    for (; k_left > 0; k_left -= Traits::kTileK, state_.advance()) {
+      pipeline_.consumer_wait(state_);
       static_switch<1, kShapes>(shape, [&]<int kShape>() {
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < kSteps * Traits::kFragmentsA; ++i) {
-          ptx::Wgmma<width_of(kShape)>::template issue<Traits::kElement>(
-              acc[i % Traits::kFragmentsA], batch[i],
-              descriptor<B>(0, first + i / Traits::kFragmentsA));
-        }
-        ptx::wgmma_commit();
+        weight_only_stage().template by_mma_sync<width_of(kShape)>(acc);
       });
-      if constexpr (kOverlaps) {
-        ptx::wgmma_wait<1>();
-        if (first == 0) on_previous_done();
-      }
+      release(state_.stage);
     }
   }
 

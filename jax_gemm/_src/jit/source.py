@@ -89,6 +89,7 @@ def gemm(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[InputPor
         "kStagingBuffers": plan.staging_buffers,
         "kDeferredStores": plan.deferred_stores,
         "kUsesTma": plan.backend != "mma",
+        "kUsesMmaSync": plan.register_mma == "mma.sync",
         "kPdl": plan.pdl,
         "kXKMajor": problem.x_k_major,
         "kWKMajor": problem.w_k_major,
@@ -133,8 +134,8 @@ def route() -> KernelSource:
     return _small_kernel("moe", "route", "")
 
 
-def combine(dtype: np.dtype, out_dtype: np.dtype) -> KernelSource:
-    return _small_kernel("moe", "combine", f"<{_type(dtype)}, {_type(out_dtype)}>")
+def combine(dtype: np.dtype, out_dtype: np.dtype, chunks: int) -> KernelSource:
+    return _small_kernel("moe", "combine", f"<{_type(dtype)}, {_type(out_dtype)}, {int(chunks)}>")
 
 
 def _small_kernel(folder: str, name: str, arguments: str) -> KernelSource:

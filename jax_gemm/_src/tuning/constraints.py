@@ -105,7 +105,7 @@ def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
     )
     room = 192 if plan.backend == "sm90" and has_light_epilogue else 128
     if problem.w_format:
-        room = min(room, 160)  # Two batches of decoded fragments need the rest.
+        room = min(room, 160)  # Three steps of decoded fragments need the rest.
     if problem.scale_block:
         # A scratch accumulator and the scales need registers too; more if each column has a scale.
         scale_per_column = plan.swap_ab or scale_run(plan, problem) < 16

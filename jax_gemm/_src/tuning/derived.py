@@ -10,6 +10,7 @@ from jax_gemm._src.tuning.constraints import cannot_implement, smem_overflow
 from jax_gemm._src.tuning.plan import (
     STAGING_BUFFER_BYTES,
     Plan,
+    RegisterMma,
     can_store_by_tma,
     exchanges_gate_up,
     max_tiles,
@@ -38,6 +39,7 @@ def derive(candidate: Plan, problem: Problem, target: Target, config: Config) ->
         dynamic_scheduler=_dynamic_scheduler(plan, problem, target),
         streams_w=_streams_w(plan, problem),
         tile_inputs=_tile_inputs(plan, problem),
+        register_mma=_register_mma(plan, problem, config),
         deferred_stores=_deferred_stores(plan, problem),
     )
 
@@ -87,14 +89,20 @@ def _tile_inputs(plan: Plan, problem: Problem) -> int:
     return problem.tile_arrays if problem.tile_arrays <= min(room, _MAX_TILE_INPUTS) else 0
 
 
+def _register_mma(plan: Plan, problem: Problem, config: Config) -> RegisterMma | None:
+    if not problem.w_format:
+        return None
+    # The two may round differently, so under `batch_invariant` M must not choose between them.
+    return "mma.sync" if plan.tile[0] <= 32 and not config.batch_invariant else "wgmma"
+
+
 def _deferred_stores(plan: Plan, problem: Problem) -> int:
     """As many as fit in the registers that the mainloop leaves free."""
-    has_room = plan.accumulators <= 128 and plan.ctas_per_sm == 1 and not problem.scale_block
+    has_room = plan.accumulators <= 128 and plan.ctas_per_sm == 1
+    has_room &= not (problem.scale_block or problem.w_format)
     if not plan.staging_buffers or plan.ping_pong or problem.row_block > 64 or not has_room:
         return 0
     # A row reduction beside a full accumulator leaves none.
     if problem.row_block and plan.accumulators == 128:
         return 0
-    if problem.w_format:
-        return 1 if problem.gathered else 2
     return 3 if problem.gathered else 4

@@ -14,6 +14,8 @@ from typing import Literal
 from jax_gemm._src.core.target import Target
 from jax_gemm._src.tuning.problem import Problem
 
+RegisterMma = Literal["wgmma", "mma.sync"]
+
 STAGING_BUFFER_BYTES = 64 * 128
 # Two warpgroups can share this MMA tile even if one must then hold the gate and the other up.
 GATE_UP_EXCHANGE_TILE = (128, 256)
@@ -44,6 +46,7 @@ class Plan:
         dynamic_scheduler: a free cluster fetches the next tile from a counter.
         streams_w: w is read once, so L2 need not keep it.
         tile_inputs: how many of the epilogue's inputs follow the operands through the pipeline.
+        register_mma: the instruction to which `sm90` gives a decoded w, from registers.
         deferred_stores: how many epilogue subtiles wait in registers for the next tile's mainloop.
     """
 
@@ -62,6 +65,7 @@ class Plan:
     dynamic_scheduler: bool = False
     streams_w: bool = False
     tile_inputs: int = 0
+    register_mma: RegisterMma | None = None
     deferred_stores: int = 0
 
     def __str__(self) -> str:
@@ -107,6 +111,9 @@ class Plan:
         m = self.tile[0]
         if self.backend == "mma":
             return m
+        if self.register_mma:
+            # The decoding is compiled once for each multiple, so there must be few.
+            return 8 if self.register_mma == "mma.sync" else math.gcd(m, 16 if m <= 64 else 32)
         return math.gcd(m, 16) if self.swap_ab else 64
 
     @property

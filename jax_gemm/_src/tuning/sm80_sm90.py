@@ -71,7 +71,7 @@ def _tiles(
     if problem.gathered == "x" and problem.x_k_major:
         rows = min(rows, _MAX_GATHERED_ROWS)
     if problem.w_format and swap_ab and (backend == "sm90" or is_sole_mainloop):
-        return _weight_only_tiles(sorted({8, *heights}), widths, rows, problem)
+        return _weight_only_tiles(sorted({8, *heights} - {144, 208}), widths, rows, problem)
     if backend == "mma" and not is_sole_mainloop:
         # Beside `sm90` it wins only by starting sooner: with a few 16-bit rows and a short K.
         if not swap_ab or rows > 16 or problem.k > 256 or problem.scale_block or problem.w_format:
@@ -95,7 +95,7 @@ def _weight_only_tiles(
         (m, n, k)
         for m, n, k in itertools.product(heights, widths, (64, 128, 256, 512))
         if m <= tallest and m + n <= 448
-        if k == 64 or (k < 2 * problem.k and (2 * m + n * problem.w_bytes) * k <= 48 * 1024)
+        if k == 64 or (k < 2 * problem.k and (2 * m + n * problem.w_bytes) * k <= 66 * 1024)
     ]
 
 

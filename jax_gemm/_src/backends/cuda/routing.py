@@ -12,6 +12,9 @@ from jax_gemm._src.backends.cuda.padding import pad_axis, round_up, trim_axis
 from jax_gemm._src.core.operands import Routing
 from jax_gemm._src.jit import source
 
+# Elements of a result that give every SM its fill of threads, at four chunks of 8 each.
+_FILLS_THE_GPU = 2**22
+
 
 def route(expert_ids: Array, experts: int) -> Routing:
     shapes = [(experts + 1,), (expert_ids.size,), (expert_ids.size,), expert_ids.shape]
@@ -29,7 +32,7 @@ def combine(y: Array, rows: Array, weights: Array | None, out_dtype: np.dtype) -
     y = pad_axis(y, 1, round_up(columns, 8))
     [combined] = launch.call(
         "combine",
-        source.combine(y.dtype, out_dtype),
+        source.combine(y.dtype, out_dtype, 4 if tokens * columns >= _FILLS_THE_GPU else 1),
         [jax.ShapeDtypeStruct((tokens, y.shape[1]), out_dtype)],
         [y, rows] if weights is None else [y, rows, weights],
     )
