@@ -104,7 +104,7 @@ class GemmInputs:
         x = _normal(noise[0], (*x_axes, shape.m, shape.k))
         return GemmOperands(
             x=quantized(x, ACTIVATION_BLOCK) if self.fp8_x else x,
-            w=_weights(noise[1], (*w_axes, shape.n, shape.k), self.w_format, self.w_layout),
+            w=weights(noise[1], (*w_axes, shape.n, shape.k), self.w_format, self.w_layout),
             bias=_normal(noise[2], (shape.n,)),
             group_sizes=sizes,
         )
@@ -154,13 +154,13 @@ class LayerInputs:
     def build(self, noise: Array) -> LayerOperands:
         shape = self.shape
         experts, hidden, width = shape.experts, shape.hidden, shape.width
-        w_gate_up = _weights(noise[1], (experts, 2 * width, hidden), self.w_format, self.w_layout)
+        w_gate_up = weights(noise[1], (experts, 2 * width, hidden), self.w_format, self.w_layout)
         rank = self.lora_rank
         adapters = ((rank, hidden), (2 * width, rank), (rank, width), (hidden, rank))
         return LayerOperands(
             x=_normal(noise[0], (shape.tokens, hidden)),
             w_gate_up=tuple(jnp.split(w_gate_up, 2, axis=1)) if self.is_pair else w_gate_up,
-            w_down=_weights(noise[2], (experts, hidden, width), self.w_format, self.w_layout),
+            w_down=weights(noise[2], (experts, hidden, width), self.w_format, self.w_layout),
             expert_ids=jnp.asarray(routings(shape)[0]),
             router_weights=jax.nn.softmax(jnp.resize(noise[3], (shape.tokens, shape.top_k))),
             dy=_normal(noise[4], (shape.tokens, hidden)),
@@ -226,7 +226,7 @@ def _normal(noise: Array, shape: tuple[int, ...], scale: float = 1.0) -> Array:
     return jnp.resize((noise * scale).astype(jnp.bfloat16), shape)
 
 
-def _weights(noise: Array, shape: tuple[int, ...], w_format: str, layout: str) -> Any:
+def weights(noise: Array, shape: tuple[int, ...], w_format: str, layout: str = "nk") -> Any:
     """[..., N, K] weights that keep the result's variance at 1, stored in `layout`."""
     if w_format in PACKINGS:
         return _packed(noise, shape, PACKINGS[w_format])

@@ -8,6 +8,7 @@ from jax import lax
 from support.inputs import abstract
 
 import jax_gemm as jg
+from benchmarks import gpt_oss, operands
 from programs.buffers import Memory
 from programs.deviceless import FUSES_SLICES, compile_for_h100
 from programs.operations import OPERATIONS, N, operand_types
@@ -77,6 +78,15 @@ def test_stacked_weights(name, loop):
     # Beside one layer's temporaries there is its result and, if unrolled, the one before.
     extra = compiled.temporary_bytes - one_layer_temporary_bytes(name)
     assert extra <= min(layers, 2) * nbytes(x) + SLACK
+
+
+@pytest.mark.skipif(not FUSES_SLICES, reason="this XLA copies every slice")
+def test_gpt_oss_120b_decodes_with_no_copy_of_a_weight():
+    build = functools.partial(gpt_oss.random_layers, layers=36, experts=128, hidden=2880)
+    layers = jax.eval_shape(build, operands.NOISE)
+    compiled = compile_for_h100(gpt_oss.decode, layers, abstract(1, 2880, dtype="float32"))
+    assert sum(map(nbytes, jax.tree.leaves(layers))) < 62e9
+    assert compiled.temporary_bytes < SLACK
 
 
 @pytest.mark.skipif(not FUSES_SLICES, reason="this XLA copies every slice")
