@@ -97,7 +97,9 @@ ffi::Error GemmCall::take_weight_scales(WeightScales& scales) {
   const WeightFormat& format = s_.w_format;
   if (format.code == Code::kNone) return ffi::Error::Success();
   const int64_t matrices = w_.rows() / p_.w.rows, parts = p_.up_offset ? 2 : 1;
-  const int k_blocks = p_.scales.k_blocks = ceil_div(w_.columns() * s_.w.packing, format.block_k);
+  const int k_step = format.is_packed() ? 1 : 4 / size_of(format.scale);
+  const int k_blocks = p_.scales.k_blocks =
+      ceil_div(ceil_div(w_.columns() * s_.w.packing, format.block_k), k_step) * k_step;
   const int n_blocks = p_.scales.n_blocks =
       format.is_packed()
           ? parts * ceil_div(p_.w.rows / parts, kPackedScaleColumns) * kPackedScaleColumns
@@ -110,7 +112,8 @@ ffi::Error GemmCall::take_weight_scales(WeightScales& scales) {
     data = buffer.data();
     return buffer.check_size(matrices * rows, columns);
   };
-  if (!format.is_packed()) return take("w's scales", Type::kF32, n_blocks, k_blocks, scales.values);
+  if (!format.is_packed())
+    return take("w's scales", format.scale, n_blocks, k_blocks, scales.values);
   JG_RETURN_IF_ERROR(take("w's scales", format.scale, k_blocks, n_blocks, scales.values));
   if (format.has_zeros) {
     JG_RETURN_IF_ERROR(take("w's zeros", Type::kU8, k_blocks, n_blocks, scales.zeros));

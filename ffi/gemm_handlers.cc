@@ -93,6 +93,19 @@ ffi::Error grouped_wgrad(cuda::Stream stream, KernelImage image, int64_t workers
              });
 }
 
+ffi::Error grouped_fp8_wgrad(cuda::Stream stream, KernelImage image, int64_t workers,
+                             Repeats repeats, Constants constants, int32_t padding, Fp8 a, Fp8 b,
+                             Scales a_scales, Scales b_scales, int32_t block_n, Bounds bounds,
+                             bool are_sizes, bool has_ids, int32_t experts,
+                             ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  return run(KernelKind::kGroupedWgrad, stream, image, workers, repeats, constants, padding,
+             {"a", a}, {"b", b}, arguments, results, [&](GemmCall& call) {
+               JG_RETURN_IF_ERROR(
+                   call.set_scales({"a_scales", a_scales}, {"b_scales", b_scales}, block_n));
+               return call.set_contracted_groups({"bounds", bounds}, are_sizes, has_ids, experts);
+             });
+}
+
 auto bind_operands() { return bind_gemm().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>(); }
 
 auto bind_scaled_operands() {
@@ -125,5 +138,8 @@ JG_DEFINE_HANDLER(grouped_fp8_handler, grouped_fp8,
 JG_DEFINE_HANDLER(
     grouped_wgrad_handler, grouped_wgrad,
     with_groups(bind_operands()).Attr<int32_t>("experts").RemainingArgs().RemainingRets());
+JG_DEFINE_HANDLER(
+    grouped_fp8_wgrad_handler, grouped_fp8_wgrad,
+    with_groups(bind_scaled_operands()).Attr<int32_t>("experts").RemainingArgs().RemainingRets());
 
 }  // namespace jax_gemm

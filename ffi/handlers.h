@@ -13,8 +13,10 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(fp8_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_fp8_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_wgrad_handler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_fp8_wgrad_handler);
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(quantize_handler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(quantize_columns_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(route_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(combine_handler);
 

@@ -1,4 +1,4 @@
-// The handler of the kernel that quantises an array to FP8.
+// The handlers of the kernels that quantise an array to FP8.
 
 #include "buffer.h"
 #include "handlers.h"
@@ -35,8 +35,50 @@ ffi::Error quantize(cuda::Stream stream, KernelImage image, ffi::AnyBuffer input
                          ceil_div(blocks, s.threads / threads_per_scale));
 }
 
+ffi::Error quantize_columns(cuda::Stream stream, KernelImage image, ffi::AnyBuffer input_buffer,
+                            ffi::BufferR1<ffi::S32> index_buffer,
+                            std::optional<ffi::BufferR2<ffi::F32>> input_scales_buffer,
+                            ffi::Result<ffi::AnyBuffer> values_buffer,
+                            ffi::ResultBuffer<ffi::F32> scales_buffer) {
+  Launcher launcher(stream);
+  JG_RETURN_IF_ERROR(launcher.open(image, KernelKind::kQuantizeColumns));
+  const Signature& s = launcher.signature();
+  const Buffer input("a", input_buffer), index("the row index", index_buffer),
+      values("values", *values_buffer), scales("scales", *scales_buffer);
+  JG_RETURN_IF_ERROR(input.check(s.element, 2));
+  JG_REQUIRE(input.columns() % 8 == 0, input, " must have a multiple of 8 columns");
+  JG_RETURN_IF_ERROR(index.check_indices());
+  JG_REQUIRE(index.columns() % s.scale_rows == 0, index, " must be whole blocks of ", s.scale_rows);
+  const int blocks = index.columns() / s.scale_rows;
+  JG_RETURN_IF_ERROR(values.check(Type::kE4M3, 2));
+  JG_RETURN_IF_ERROR(values.check_size(input.columns(), index.columns()));
+  JG_RETURN_IF_ERROR(scales.check_size(input.columns(), blocks));
+  JG_REQUIRE(input_scales_buffer.has_value() == (s.scale_block > 0), input,
+             " must come with scales if and only if it is FP8");
+  Buffer input_scales;
+  if (input_scales_buffer) {
+    input_scales = Buffer("a's scales", *input_scales_buffer);
+    JG_RETURN_IF_ERROR(
+        input_scales.check_size(input.rows(), ceil_div(input.columns(), s.scale_block)));
+  }
+  JG_RETURN_IF_ERROR(check_apart({input, index, input_scales}, {values, scales}));
+
+  QuantizeColumnsParams params = {
+      input.data(),         input_scales.data<float>(), index.data<int>(),    values.data(),
+      scales.data<float>(), int(input.rows()),          int(input.columns()), blocks};
+  return launcher.launch(launcher.kernel().entry, &params,
+                         blocks * ceil_div(input.columns(), s.ports.outputs[0].columns));
+}
+
 }  // namespace
 
+JG_DEFINE_HANDLER(quantize_columns_handler, quantize_columns,
+                  bind_kernel()
+                      .Arg<ffi::AnyBuffer>()
+                      .Arg<ffi::BufferR1<ffi::S32>>()
+                      .OptionalArg<ffi::BufferR2<ffi::F32>>()
+                      .Ret<ffi::AnyBuffer>()
+                      .Ret<ffi::Buffer<ffi::F32>>());
 JG_DEFINE_HANDLER(
     quantize_handler, quantize,
     bind_kernel().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::Buffer<ffi::F32>>());

@@ -44,7 +44,15 @@ constexpr int size_of(Type type) {
 
 // ---- What a kernel was compiled for. The handlers read it from the cubin. ----
 
-enum class KernelKind { kBatched, kGrouped, kGroupedWgrad, kQuantize, kRoute, kCombine };
+enum class KernelKind {
+  kBatched,
+  kGrouped,
+  kGroupedWgrad,
+  kQuantize,
+  kQuantizeColumns,
+  kRoute,
+  kCombine
+};
 
 // Which row of an epilogue input goes with row r of the result.
 enum class RowMap {
@@ -204,8 +212,8 @@ struct Groups {
   bool skips_unrouted;  // rows with no expert are not written
 };
 
-// FP8's are float32 [matrices, n_blocks, k_blocks]. A packed weight's are [matrices, k_blocks,
-// n_blocks], where each part of a row is padded to kPackedScaleColumns, and so are the others.
+// FP8's are [matrices, n_blocks, k_blocks], with rows padded to four bytes. A packed weight's are
+// [matrices, k_blocks, n_blocks], with each part of a row padded to kPackedScaleColumns.
 struct WeightScales {
   const char *values, *zeros, *multiplier;
 };
@@ -276,6 +284,18 @@ struct QuantizeParams {
   int rows, columns;  // of one matrix
   int row_blocks, column_blocks;
   int blocks;  // of all the matrices
+};
+
+// Starts a block of rows that no GEMM will read. Any other index outside the input gives zeros.
+constexpr int kUnusedRow = -2;
+
+struct QuantizeColumnsParams {
+  const char* input;
+  const float* input_scales;
+  const int* row_index;
+  char* values;   // [columns, blocks * 128]
+  float* scales;  // [columns, blocks]
+  int input_rows, columns, blocks;
 };
 
 struct RouteParams {

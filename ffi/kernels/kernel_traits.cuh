@@ -93,6 +93,9 @@ struct KernelTraits : Plan {
                 "a cluster either multicasts or splits K");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
   static_assert(!kScaled || (Plan::kXKMajor && Plan::kWKMajor), "FP8 cannot be transposed");
+  static_assert(!kScaled || Plan::kKind != KernelKind::kGroupedWgrad ||
+                    Plan::kTileK == Plan::kScaleBlock,
+                "a K-major stage cannot stop at the end of a group, which is whole scale blocks");
   static_assert(Plan::kPairing == Pairing::kNone || Plan::kKind == KernelKind::kGrouped);
   static_assert(Plan::kPairing != Pairing::kHalves || kParts == 2);
   static_assert(Plan::kPairing != Pairing::kTerms || !(kScaled || Plan::kGatherX));

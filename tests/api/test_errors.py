@@ -106,3 +106,10 @@ TYPE_ERRORS = {
 def test_the_error_names_its_cause(message):
     with pytest.raises(ValueError if message in VALUE_ERRORS else TypeError, match=message):
         jax.eval_shape((VALUE_ERRORS | TYPE_ERRORS)[message])
+
+
+@pytest.mark.parametrize("gemm", [jg.gemm, jax.jit(jg.gemm)], ids=["eager", "jit"])
+def test_debug_nans_names_the_operation(gemm):
+    x = jnp.full((2, 8), np.nan, jnp.bfloat16)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\) .* in \w*gemm"):
+        gemm(x, x)

@@ -14,9 +14,7 @@ from support.running import run, with_gradients
 from support.twins import in_float64
 
 import jax_gemm as jg
-from fp8_training.bounds import GEMM, MIN_ERROR, WGRAD_IN_16_BITS
-
-pytestmark = WGRAD_IN_16_BITS
+from fp8_training.bounds import GEMM, MIN_ERROR
 
 SIZES = int32(40, 0, 130)
 OVER_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])

@@ -17,9 +17,8 @@ from support.running import QUICK_ON_CPU, compile_for, run, with_gradients
 from support.twins import CASES, in_float64, value_and_gradients
 
 import jax_gemm as jg
-from fp8_training.bounds import GEMM, MIN_ERROR, WGRAD_IN_16_BITS
+from fp8_training.bounds import GEMM, MIN_ERROR
 
-pytestmark = WGRAD_IN_16_BITS
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 dense = functools.partial(jg.fp8_gemm, fp8_gradients=True)
@@ -91,7 +90,7 @@ def test_the_gradients_are_those_of_the_stated_blocks():
     wanted_dx, _ = reference.grouped_gradients(x, w, through_fp8(COTANGENT, (1, 128)), OFFSETS)
     reference.assert_close(dx, wanted_dx, reference.FROM_FP8)
     rows = slice(*OFFSETS[4:])
-    a, b = (through_fp8(each[rows].astype(bfloat16), (128, 1)) for each in (COTANGENT, x))
+    a, b = (through_fp8(each[rows], (128, 1)) for each in (COTANGENT, x))
     reference.assert_close(dw[4], a.T @ b, reference.GRADIENT)
 
 

@@ -41,22 +41,23 @@ def test_the_16_bit_backward_pass_quantises_nothing_again():
     assert "reduce" not in operations(text)
 
 
-def test_the_dgrad_runs_on_the_fp8_kernel_and_the_wgrad_says_that_it_does_not():
-    with pytest.warns(jg.FallbackWarning, match="grouped_wgrad.*16-bit kernel") as caught:
-        text = lower_for_cuda(step(fp8_gradients=True), *ARRAYS)
-    assert len(caught) == 1
-    assert targets(text) == ["quantize", "quantize", "grouped_fp8", "grouped_wgrad", "grouped_fp8"]
+def test_all_three_gemms_run_on_fp8_kernels():
+    text = lower_for_cuda(step(fp8_gradients=True), *ARRAYS)
+    forward, dgrad = ["quantize", "quantize", "grouped_fp8"], ["quantize", "grouped_fp8"]
+    assert targets(text) == [*forward, *["quantize_columns"] * 2, "grouped_fp8_wgrad", *dgrad]
+    assert custom_calls(text)[4].operands[0] == ((M, K), "f8E4M3FN")
     assert custom_calls(text)[-1].operands[:2] == [((M, N), "f8E4M3FN"), ((E, K, N), "f8E4M3FN")]
 
 
 def test_a_layer_quantises_each_weight_once():
     arrays = layers.inputs()
-    with pytest.warns(jg.FallbackWarning, match="grouped_wgrad"):
-        text = lower_for_cuda(layers.with_gradients(fp8=True), arrays, arrays["x"])
+    text = lower_for_cuda(layers.with_gradients(fp8=True), arrays, arrays["x"])
     quantized = [call.operands[0][0] for call in custom_calls(text) if call.target == "quantize"]
-    assert quantized == [arrays[name].shape for name in ("w_gate_up", "w_down", "x")]
+    assert [shape for shape in quantized if len(shape) == 3] == [
+        arrays[name].shape for name in ("w_gate_up", "w_down")
+    ]
     assert targets(text).count("grouped_fp8") == 4
-    assert "grouped" not in targets(text)
+    assert {"grouped", "grouped_wgrad"}.isdisjoint(targets(text))
 
 
 def test_a_layer_of_frozen_weights_trains_on_fp8_kernels_with_no_warning():

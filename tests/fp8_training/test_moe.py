@@ -16,9 +16,8 @@ from support.meshes import AUTO, cpu_mesh
 from support.running import run
 
 import jax_gemm as jg
-from fp8_training.bounds import LAYER, MIN_ERROR, WGRAD_IN_16_BITS
+from fp8_training.bounds import LAYER, MIN_ERROR
 
-pytestmark = WGRAD_IN_16_BITS
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 

@@ -49,23 +49,23 @@ class Built(NamedTuple):
 
 
 def build(arch, function, *arguments):
-    """The one kernel in `function`. It asserts that it fits the GPU's shared memory, in C++."""
-    built = []
+    """The one GEMM in `function`, or its one kernel. It asserts in C++ that its smem fits."""
+    built, gemms = [], []
 
     def compile_checked(text, arch, headers, options):
         limit = target.named(arch).shared_bytes
         text += f"static_assert(jax_gemm::Kernel::kSignature.smem_bytes <= {limit});"
         cubin, log = nvrtc.compile(text + _PDL_PROBE, arch, headers, options)
         (flag,) = set(re.findall(rb"pdl_probeILb([01])E", cubin))
-        built.append(Built(cubin, log, pdl=flag == b"1"))
-        return built[-1].cubin
+        (gemms if "/gemm.cuh" in text else built).append(Built(cubin, log, pdl=flag == b"1"))
+        return cubin
 
     with (
         mock.patch.dict(os.environ, JAX_GEMM_TARGET=arch, JAX_GEMM_WATCHDOG=""),
         mock.patch.object(cache, "cubin", compile_checked),
     ):
         jax.jit(lambda *a: function(*a)).trace(*arguments).lower(lowering_platforms=("cuda",))
-    (kernel,) = built
+    (kernel,) = gemms or built
     return kernel
 
 

@@ -16,6 +16,7 @@ from kernels.jobs import (
     Job,
     dense,
     dense_gradient,
+    fp8_wgrad,
     gated,
     grouped,
     pair_of_halves,
@@ -59,7 +60,7 @@ def _family(backend, tile, job, *job_arguments, ping_pong=False, ctas_per_sm=1, 
         lambda: job(*job_arguments, **options),
         jg.Config(backend=backend, tile=tile, **config),
         {"ping_pong": ping_pong, "ctas_per_sm": ctas_per_sm},
-        needs_fp8="block" in options or job is quantizing,
+        needs_fp8="block" in options or job in (quantizing, fp8_wgrad),
     )
 
 
@@ -126,6 +127,9 @@ FAMILIES = {
     "sm90-fp8-gather": _sm90((128, 128, 128), grouped, swap_ab=True, gathered=True, **_FP8),
     "sm90-fp8-gated-inside-a-block": _sm90((128, 128, 128), gated, width=323, **_FP8),
     "sm90-fp8-row-scales": _sm90((128, 128, 128), dense, block=(1, 128)),
+    "sm90-fp8-row-sums": _sm90((128, 128, 128), row_sums, gathered=True, **_FP8),
+    "sm90-fp8-wgrad": _sm90((128, 160, 128), fp8_wgrad, cluster=(2, 1)),
+    "sm90-fp8-wgrad-no-ids": _sm90((128, 128, 128), fp8_wgrad, ids=None, cluster=(1, 2)),
     "sm90-fp8-quantizing": _sm90((128, 256, 128), quantizing, 128),
     "mma-dense": _mma(_SQUARE, dense, batch=(7,)),
     "mma-dense-kn": _mma((64, 128, 128), dense, layout="kn", dtype=np.float16, out=F32, stages=2),
@@ -152,13 +156,14 @@ FAMILIES = {
     "mma-fp8-gather": _mma((64, 64, 128), grouped, gathered=True, **_FP8),
     "mma-fp8-quantizing": _mma((64, 256, 128), quantizing, 128, stages=2),
     "mma-fp8-quantizing-64": _mma((32, 128, 128), quantizing, 64),
+    "mma-fp8-wgrad": _mma((64, 128, 128), fp8_wgrad),
     "mma-fp8-row-scales": _mma((64, 64, 128), grouped, block=(1, 128)),
 }
 
 _F16, _KN = {"dtype": np.dtype(np.float16)}, {"layout": "kn"}
 # The tile, the job, its format, and options. Each of the four ways to read w is here on each
 # mainloop, and each of the three ways to scale.
-_WEIGHT_ONLY = {
+WEIGHT_ONLY = {
     "sm90-int4": (_TALL, decoding.dense, "int4", {"cluster": (1, 2)}),
     "sm90-int4-decode": ((8, 128, 512), decoding.dense, "int4 with zeros", {"m": 5, "split_k": 2}),
     "sm90-int4-odd-groups": (
@@ -173,7 +178,7 @@ _WEIGHT_ONLY = {
     "sm90-nvfp4-exchanged": (_TALL, decoding.gated, "nvfp4", {"is_pair": True}),
     "sm90-nvfp4-dgrad": (_TALL, decoding.grouped, "nvfp4", _KN),
     "sm90-int4-terms": (_WIDE, decoding.pair_of_terms, "int4 with zeros", {}),
-    "sm90-mxfp4-row-sums": ((192, 128, 64), decoding.row_sums, "mxfp4", {}),
+    "sm90-mxfp4-row-sums": ((128, 128, 128), decoding.row_sums, "mxfp4", {}),
     "sm90-e4m3": (_SQUARE, decoding.gated, "fp8", {"ping_pong": True}),
     "sm90-e4m3-columns": ((64, 64, 128), decoding.dense, ("fp8", (64, 1)), {"sizes": (200, 300)}),
     "sm90-e4m3-dgrad": (_TALL, decoding.grouped, "mxfp8", {"sizes": (1001, 333), **_KN}),
@@ -186,5 +191,5 @@ _WEIGHT_ONLY = {
 }
 FAMILIES |= {
     name: _family(name.split("-")[0], tile, job, format, swap_ab=True, **options)
-    for name, (tile, job, format, options) in _WEIGHT_ONLY.items()
+    for name, (tile, job, format, options) in WEIGHT_ONLY.items()
 }

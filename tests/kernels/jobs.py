@@ -20,6 +20,7 @@ from jax_gemm._src.core.formats import Format
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue import trace_program
 from jax_gemm._src.epilogue.fusion import Fusion, Input, Result
+from jax_gemm._src.ops.row_blocks import RowBlocks
 
 BF16, F32 = np.dtype(bfloat16), np.dtype(np.float32)
 
@@ -138,8 +139,8 @@ def wgrad(*, gathered=None, ids=IDS, out=BF16):
     def function(config, a, b, offsets, ids, rows):
         groups, index = Groups(offsets, ids), {f"{gathered}_rows": rows}
         return cuda.grouped_wgrad(
-            a,
-            b,
+            Operand(a),
+            Operand(b),
             groups,
             experts=experts,
             out_dtype=out,
@@ -154,6 +155,36 @@ def wgrad(*, gathered=None, ids=IDS, out=BF16):
             expected[expert] += left[group].T @ right[group]
         for actual, wanted in zip(result, expected, strict=True):
             reference.assert_close(actual, wanted)
+
+    return Job(function, (a, b, OFFSETS, ids, rows), check)
+
+
+def fp8_wgrad(*, ids=IDS):
+    """With the pass that quantises: of 16-bit rows, and of gathered rows that are FP8 already."""
+    a, b = normal((ROWS, 333), scale=1e-12), block_scaled((ROWS, 520), (1, 128))
+    a = with_nan(with_nan(a, np.s_[:5]), np.s_[OFFSETS[-1] :])
+    experts = len(SIZES) if ids is None else EXPERTS
+    rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32)
+
+    def function(config, a, b, offsets, ids, rows):
+        blocks = RowBlocks.of(Groups(offsets, ids), ROWS)
+        a = cuda.quantize_columns(Operand(a), blocks.index(None))
+        b = cuda.quantize_columns(_operand(b), blocks.index(rows))
+        options = {"experts": experts, "out_dtype": F32, "config": config}
+        return cuda.grouped_wgrad(a, b, blocks.groups, **options)
+
+    def through_fp8(block):
+        scales = np.maximum(np.abs(block).max(0), 1e-30).astype(F32) / F32.type(448)
+        return f64((block.astype(F32) / scales).astype(float8_e4m3fn)) * scales
+
+    def check(result):
+        left, right, expected = f64(a), f64(b)[rows], np.zeros(result.shape)
+        for group, expert in reference.groups(OFFSETS, ids, ROWS, experts):
+            for start in range(group.start, group.stop, 128):
+                block = slice(start, min(start + 128, group.stop))
+                expected[expert] += through_fp8(left[block]).T @ through_fp8(right[block])
+        for actual, wanted in zip(result, expected, strict=True):
+            reference.assert_close(actual, wanted, reference.FROM_FP8)
 
     return Job(function, (a, b, OFFSETS, ids, rows), check)
 
@@ -232,8 +263,8 @@ def pair_of_terms(*, layout="nk", n=1112, k=170):
     return Job(function, (*np.split(x, 2, 1), *weights, OFFSETS, IDS), check)
 
 
-def row_sums(*, gathered=False):
-    x, w = _operands((ROWS, 208), (EXPERTS, 328, 208), None)
+def row_sums(*, gathered=False, block=None):
+    x, w = _operands((ROWS, 208), (EXPERTS, 328, 208), block)
     other = normal((ROWS, 2 * 328))
     rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32) if gathered else None
     fusion = Fusion(
@@ -247,14 +278,14 @@ def row_sums(*, gathered=False):
         return _grouped(x, w, offsets, ids, x_rows=rows, inputs=[other], **options)
 
     def check(results):
-        y = reference.grouped_gemm(x[rows] if gathered else x, w, OFFSETS, IDS)
+        y = reference.grouped_gemm(f64(x)[rows] if gathered else x, w, OFFSETS, IDS)
         expected = (
             np.tile(y, 2) * f64(other),
             y + f64(other[:, :328]),
             (y * y).sum(1, keepdims=True),
         )
         for actual, wanted in zip(results, expected, strict=True):
-            reference.assert_close(actual, wanted)
+            reference.assert_close(actual, wanted, _bounds(block))
 
     return Job(function, (x, w, OFFSETS, IDS, other, rows), check)
 

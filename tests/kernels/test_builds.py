@@ -6,11 +6,12 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.inputs import normal
+from support.inputs import block_scaled, normal
 
+from jax_gemm._src.api.weights import as_operand
 from jax_gemm._src.backends import cuda
 from kernels.building import build
-from kernels.families import FAMILIES
+from kernels.families import FAMILIES, WEIGHT_ONLY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
@@ -38,7 +39,8 @@ def test_gemm(name, arch):
     kernel.assert_waits_before_global_memory()
 
     if family.config.backend == "sm90":
-        expected = {"QGMMA" if family.needs_fp8 else "HGMMA", "UTMALDG"}
+        unscaled = "HMMA" if name in WEIGHT_ONLY and family.config.tile[0] <= 32 else "HGMMA"
+        expected = {"QGMMA" if family.needs_fp8 else unscaled, "UTMALDG"}
     else:
         # Elsewhere FP8 mma.sync becomes conversions and 16-bit MMAs.
         has_fp8_mma = family.needs_fp8 and arch in ("sm_89", "sm_120")
@@ -52,6 +54,13 @@ def test_quantize(arch, dtype, block):
     kernel = build(arch, lambda a: cuda.quantize(a, block), normal((8, 256), dtype))
     kernel.assert_keeps_to_registers()
     kernel.assert_waits_before_global_memory()
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, None])
+def test_quantize_columns(arch, dtype):
+    a = as_operand("a", normal((8, 256), dtype) if dtype else block_scaled((8, 256), (1, 64)))
+    build(arch, cuda.quantize_columns, a, np.zeros(128, np.int32)).assert_keeps_to_registers()
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

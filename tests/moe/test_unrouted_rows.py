@@ -37,6 +37,16 @@ def test_what_they_hold_reaches_nothing(dtype):
     assert on_gpu() or skipped == [True] * 4
 
 
+def test_they_are_written_while_jax_looks_for_nan():
+    with (
+        jax.debug_nans(True),
+        mock.patch.object(xla, "grouped_gemm", wraps=xla.grouped_gemm) as gemm,
+    ):
+        layers.check(layers.inputs(tokens=(59,)))
+    assert not any(call.kwargs["skips_unrouted"] for call in gemm.call_args_list)
+    assert on_gpu() or gemm.called
+
+
 def expert_parallel(*arrays):
     layer = functools.partial(jg.moe, expert_axis="rows")
     return jax.shard_map(layer, in_specs=P("rows"), out_specs=P("rows"))(*arrays)

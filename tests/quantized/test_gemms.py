@@ -175,6 +175,12 @@ def test_these_layouts_reach_the_fp8_kernel_with_no_copy_of_the_weight(layout):
     assert f"{N + 2}x256xf32" not in text
 
 
+def test_fine_scales_reach_the_kernel_as_they_are():
+    with without_compiling():
+        [call] = custom_calls(lower_for_cuda(jg.gemm, normal((M, 256)), weight((N, 256), "mxfp8")))
+    assert call.operands[2] == ((N, 256 // 32), "ui8")
+
+
 def test_float32_x_has_no_kernel():
     x, w = normal((M, K), np.float32), weight((N, K), "mxfp4")
     with pytest.warns(jg.FallbackWarning, match=r"mxfp4\[70,192\]\) runs in XLA: .* not float32"):

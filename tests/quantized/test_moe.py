@@ -1,5 +1,6 @@
 """`moe` on quantised weights."""
 
+import dataclasses
 import functools
 
 import jax
@@ -60,6 +61,14 @@ def test_channel_scales_add_no_launch():
         text = lower_for_cuda(lambda a: jg.moe(**a), inputs("fp8 per channel", pair=True))
     kernels = [call.target for call in custom_calls(text)]
     assert kernels == ["route", "quantize", "grouped_fp8", "grouped_fp8", "combine"]
+
+
+def test_a_pair_has_scales_of_one_dtype():
+    arrays = inputs("int4", pair=True)
+    gate, up = arrays["w_gate_up"]
+    up = dataclasses.replace(up, scales=up.scales.astype(np.float32))
+    with pytest.raises(TypeError, match="scales of one dtype, got bfloat16 and float32"):
+        jg.moe(**arrays | {"w_gate_up": (gate, up)})
 
 
 def test_a_quantised_weight_beside_one_that_is_trained():

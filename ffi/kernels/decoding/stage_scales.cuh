@@ -21,11 +21,14 @@ class WeightStageScales {
   static constexpr int kSizeN = Traits::kWKMajor ? Traits::kTileN : Traits::kTileK;
   static constexpr int kSizeK = Traits::kWKMajor ? Traits::kTileK : Traits::kTileN;
   static constexpr int kPartN = kSizeN / Traits::kParts;
-  static constexpr int kRunN = Traits::kScaleRun, kRunK = gcd(kFormat.block_k, kSizeK);
+  static constexpr int kRunN = Traits::kScaleRun;
+  static constexpr int kRunK =
+      kFormat.block_k == kWholeAxis ? kSizeK : gcd(kFormat.block_k, kSizeK);
   static constexpr int kRunsN = kSizeN / kRunN, kRunsK = kSizeK / kRunK;
   static_assert(Traits::kWKMajor || Traits::kParts == 1, "a dgrad is not gated");
 
  public:
+  static constexpr int kRunSteps = kRunK / 16;
   // A multiplier that is the same all along the sum waits until that is complete.
   static constexpr bool kHasMultiplier = kFormat.has_multiplier && !Traits::kWKMajor;
 
@@ -36,9 +39,10 @@ class WeightStageScales {
     return {(kRunK % 16 ? origin_k + offset_k : origin_k) / kRunK,
             (kRunN % 16 ? origin_n + offset_n : origin_n) / kRunN};
   }
-  static constexpr bool starts_run(int k) { return k % kRunK == 0; }
 
-  JG_DEVICE uint32_t scale_bits(ScaleIndex i) const { return scales_[i.k * kRunsN + i.n]; }
+  JG_DEVICE uint32_t scale_bits(ScaleIndex i) const {
+    return scales_[kFormat.is_packed() ? i.k * kRunsN + i.n : i.n * kRunsK + i.k];
+  }
   JG_DEVICE uint32_t zero(ScaleIndex i) const {
     return kFormat.has_zeros ? zeros_[i.k * kRunsN + i.n] : kSymmetricZero;
   }
@@ -98,19 +102,23 @@ class WeightStageScales {
     });
   }
 
-  // FP8's scales are float32 [matrices, n_blocks, k_blocks], and are copied one at a time.
+  // FP8's scales are [matrices, n_blocks, k_blocks], and are copied four bytes at a time.
   template <int kThreads>
   JG_DEVICE void copy_blocks(const Source& from) {
+    constexpr int kPerWord = 4 / sizeof(Scale), kRowWords = kRunsK / kPerWord;
+    static_assert(kPerWord == 1 || kSizeK % (kPerWord * kFormat.block_k) == 0);
     const BlockScales& blocks = from.p.scales;
-    for_each_copy<kThreads, kRunsN * kRunsK>([&](uint32_t i) {
-      const uint32_t run_n = i / kRunsK, run_k = i % kRunsK;
-      const bool is_up = Traits::kParts == 2 && run_n * kRunN >= kPartN;
-      const uint32_t n = from.n.begin + run_n * kRunN % kPartN, k = from.k.begin + run_k * kRunK;
+    for_each_copy<kThreads, kRunsN * kRowWords>([&](uint32_t i) {
+      const uint32_t origin = i / kRowWords * kRunN;
+      const bool is_up = Traits::kParts == 2 && origin >= kPartN;
+      const uint32_t n = from.n.begin + origin % kPartN;
+      const uint32_t k = from.k.begin + i % kRowWords * kPerWord * kRunK;
       const uint32_t row =
           from.work.w_matrix * blocks.n_blocks + (n + is_up * from.p.up_offset) / kFormat.block_n;
-      const char* first = from.data(&WeightScales::values, is_up) + k / kFormat.block_k * 4;
-      ptx::cp_async_4(smem_address(&scales_[run_k * kRunsN + run_n]),
-                      ptx::row_address(first, row, blocks.k_blocks * 4),
+      const char* first =
+          from.data(&WeightScales::values, is_up) + k / kFormat.block_k * sizeof(Scale);
+      ptx::cp_async_4(smem_address(scales_) + i * 4,
+                      ptx::row_address(first, row, blocks.k_blocks * sizeof(Scale)),
                       n < from.n.end && k < from.k.end);
     });
   }

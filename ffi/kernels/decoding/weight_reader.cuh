@@ -59,19 +59,22 @@ class WeightReader {
       return Scales(stage, Stage::index(origin, Coord::lane_a(), step * 16, 0),
                     Stage::index(origin, Coord::lane_a() + 8, step * 16, 0));
     };
-#ifndef NOPRE
-    constexpr int kSteps = Traits::kTileK / 16,
-                  kRunSteps = gcd(kFormat.block_k, Traits::kTileK) / 16;
-    if (step == 0) next_words_ = load_words(0), next_by_row_ = load_scales(0);
-    if (step % 4 == 0) words_ = next_words_;
-    if (step % 4 == 0 && step + 4 < kSteps) next_words_ = load_words(step + 4);
-    if (step % kRunSteps == 0) by_row_ = next_by_row_;
-    if (step % kRunSteps == max(kRunSteps - 4, 0) && step / kRunSteps + 1 < kSteps / kRunSteps)
-      next_by_row_ = load_scales((step / kRunSteps + 1) * kRunSteps);
+#ifdef FLIPPRE
+    if constexpr (Traits::kUsesMmaSync) {
 #else
-    if (step % 4 == 0) words_ = load_words(step);
-    if (Stage::starts_run(step * 16)) by_row_ = load_scales(step);
+    if constexpr (!Traits::kUsesMmaSync) {
 #endif
+      constexpr int kSteps = Traits::kTileK / 16, kRunSteps = Stage::kRunSteps;
+      if (step == 0) next_words_ = load_words(0), next_by_row_ = load_scales(0);
+      if (step % 4 == 0) words_ = next_words_;
+      if (step % 4 == 0 && step + 4 < kSteps) next_words_ = load_words(step + 4);
+      if (step % kRunSteps == 0) by_row_ = next_by_row_;
+      if (step % kRunSteps == max(kRunSteps - 4, 0) && step / kRunSteps + 1 < kSteps / kRunSteps)
+        next_by_row_ = load_scales((step / kRunSteps + 1) * kRunSteps);
+    } else {
+      if (step % 4 == 0) words_ = load_words(step);
+      if (step % Stage::kRunSteps == 0) by_row_ = load_scales(step);
+    }
     const auto pair = [&](int row, int nibble) {
       const uint32_t words[4] = {words_.x, words_.y, words_.z, words_.w};
       return by_row_.broadcast(row).apply(Codes::pair(words[step % 4 / 2 * 2 + row], nibble));

@@ -6,6 +6,7 @@
 #include "kernel_traits.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace jax_gemm {
 
@@ -18,7 +19,8 @@ struct Fp8StageScales {
   static constexpr int kRuns = Traits::kTileN / Traits::kScaleRun;
 
   float x[Traits::kTileM][kBlocks];
-  float w[kRuns][kBlocks];
+  // If each row has its own, a thread reads two at once.
+  alignas(Traits::kScaleRun == 1 ? 8 : 4) float w[kBlocks][kRuns];
 
   // Copies four bytes at a time, so the scales need neither a transpose nor any alignment.
   template <int kThreads>
@@ -27,9 +29,8 @@ struct Fp8StageScales {
     const int first = threadIdx.x % kThreads / kBlocks, column = threadIdx.x % kThreads % kBlocks;
     if (first >= kPassRows) return;
     const uint32_t block = uint32_t(k) / Traits::kScaleBlock + column, pitch = p.scales.k_blocks;
-    const auto copy_from = [&](float (&to)[kBlocks], const float* scales, uint32_t row,
-                               bool valid) {
-      ptx::cp_async_4(smem_address(&to[column]), ptx::row_address(scales + block, row, pitch * 4),
+    const auto copy_from = [&](float& to, const float* scales, uint32_t row, bool valid) {
+      ptx::cp_async_4(smem_address(&to), ptx::row_address(scales + block, row, pitch * 4),
                       valid && block < pitch);
     };
     const uint32_t first_row = work.x_matrix * p.x.rows + work.m.begin + first;
@@ -40,7 +41,7 @@ struct Fp8StageScales {
       uint32_t row = first_row + pass * kPassRows;
       const bool exists = i < work.m.size();
       if constexpr (Traits::kGatherX) row = exists ? __ldg(p.x.row_index + row) : -1;
-      copy_from(x[i], p.scales.x, row, Traits::kGatherX ? row < p.x.rows : exists);
+      copy_from(x[i][column], p.scales.x, row, Traits::kGatherX ? row < p.x.rows : exists);
     }
 #pragma unroll 1
     for (uint32_t run = first; run < kRuns; run += kPassRows) {
@@ -50,7 +51,7 @@ struct Fp8StageScales {
       const bool is_second = Traits::kPairing == Pairing::kHalves && is_up;
       const uint32_t n = is_up * p.up_offset + in_part;
       const char* scales = is_second ? paired(p).w2_scales.values : p.scales.w.values;
-      copy_from(w[run], reinterpret_cast<const float*>(scales),
+      copy_from(w[column][run], reinterpret_cast<const float*>(scales),
                 work.w_matrix * p.scales.n_blocks + (n >> p.scales.block_n_log2),
                 in_part < work.n.end);
     }
@@ -61,7 +62,7 @@ struct Fp8StageScales {
   JG_DEVICE float of(int block, uint32_t origin, uint32_t offset) const {
     if constexpr (!kOfW) return x[origin + offset][block];
     // Leaving the offset out shows the compiler which multiplications of scales are the same.
-    return w[(Traits::kScaleRun >= 8 ? origin : origin + offset) / Traits::kScaleRun][block];
+    return w[block][(Traits::kScaleRun >= 8 ? origin : origin + offset) / Traits::kScaleRun];
   }
 };
 
@@ -111,17 +112,26 @@ class Promotion {
                                                         coord.lane_b() + i);
       }
     }
+#ifdef PRODUCTS
+#pragma unroll
+    for (int i = 0; i < kFragmentsB * 4; ++i) both_[i] = a_[i % 4 / 2] * b_[i / 4][i % 2];
+    ptx::pin_registers<kFragmentsB * 4>(both_);
+#endif
   }
 
   JG_DEVICE void add(float* total, const float* partial) const {
 #pragma unroll
     for (int i = 0; i < kFragmentsB * 4; ++i) {
+#ifdef PRODUCTS
+      total[i] = fmaf(both_[i], partial[i], total[i]);
+#else
       total[i] = fmaf(a_[i % 4 / 2] * b_[i / 4][i % 2], partial[i], total[i]);
+#endif
     }
   }
 
  private:
-  float a_[2], b_[kFragmentsB][2];
+  float a_[2], b_[kFragmentsB][2], both_[kFragmentsB * 4];
 };
 
 }  // namespace jax_gemm

@@ -6,7 +6,7 @@
 
 namespace jax_gemm {
 
-template <Type kElement, int kBlockRows, int kBlockColumns>
+template <Type kElement, int kBlockRows, int kBlockColumns, bool kIsGradient>
 class QuantizeKernel {
   static constexpr int kElements = kQuantizeThreadElements;
   static constexpr int kRowThreads = kBlockColumns / kElements;
@@ -40,15 +40,11 @@ class QuantizeKernel {
     float amax = 0.0f;
 #pragma unroll
     for (int i = 0; i < kElements; ++i) amax = ptx::max_or_nan(amax, fabsf(elements[i]));
-    const Quantizer quantizer(reduce_amax(amax));
+    const Quantizer quantizer(reduce_amax(amax),
+                              kIsGradient ? kSmallestGradientAmax : kSmallestAmax);
     if (!inside) return;
 
-    const auto pack_four = [&](int i) {
-      return quantizer.pack(elements[i], elements[i + 1]) |
-             quantizer.pack(elements[i + 2], elements[i + 3]) << 16;
-    };
-    *reinterpret_cast<uint4*>(p.values + first) = {pack_four(0), pack_four(4), pack_four(8),
-                                                   pack_four(12)};
+    *reinterpret_cast<uint4*>(p.values + first) = quantizer.pack_16(elements);
     if (thread == 0) p.scales[block] = quantizer.scale();
   }
 

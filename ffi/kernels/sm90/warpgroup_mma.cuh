@@ -150,6 +150,10 @@ class WarpgroupMma {
       static_switch<1, kShapes>(shape, [&]<int kShape>() {
         weight_only_stage().template by_mma_sync<width_of(kShape)>(acc);
       });
+#ifndef NOFENCE
+      // As in `with_next_stage`. A wgmma needs none: its completion shows that the reads are over.
+      ptx::fence_async_proxy();
+#endif
       release(state_.stage);
     }
   }

@@ -27,7 +27,7 @@ class WeightOnlyStage {
   template <int kRows, class Descriptor, class Callback>
   JG_DEVICE void by_wgmma(Accumulators& acc, Descriptor descriptor, Callback on_previous_done) {
 #ifndef DEPTH
-#define DEPTH 2
+#define DEPTH (Traits::kFragmentsA * B::kMN <= 128 ? 2 : 1)
 #endif
     constexpr int kPendingSteps = DEPTH;
 #pragma unroll

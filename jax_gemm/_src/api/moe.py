@@ -222,6 +222,9 @@ def _checked_gate_up(w: Any, w_layout: str, gated: bool) -> tuple[Operand, ...]:
             f"the gate and up in w_gate_up must have one shape and dtype or format, got {types[0]} "
             f"and {types[1]}"
         )
+    if len({half.format for half in weights}) > 1:
+        dtypes = " and ".join(str(half.scales.dtype) for half in weights)
+        raise TypeError(f"the gate and up in w_gate_up must have scales of one dtype, got {dtypes}")
     return weights
 
 

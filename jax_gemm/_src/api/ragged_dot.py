@@ -226,7 +226,7 @@ def _bind(
         wgrad = GroupedWgrad(
             experts=groups.count, dtype=dtype, summed_axes=view.summed_axes, in_fp8=fp8, **fields
         )
-        return bind(wgrad, WgradOperands(x, w, groups))[0]
+        return bind(wgrad, WgradOperands(Operand(x), Operand(w), groups))[0]
     fields |= binding.for_drop_in(x, w, view.w_layout, fp8)
     gemm = GroupedGemm(fusion=Fusion.identity(dtype), **fields)
     return bind(gemm, GemmOperands(Operand(x), Operand(w), groups))[0]

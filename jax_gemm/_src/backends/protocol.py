@@ -68,8 +68,8 @@ class Backend(Protocol):
 
     def grouped_wgrad(
         self,
-        a: Array,
-        b: Array,
+        a: Operand,
+        b: Operand,
         groups: Groups,
         *,
         experts: int,
@@ -81,13 +81,17 @@ class Backend(Protocol):
     ) -> Array:
         """a `[M, P]` and b `[M, Q]` to `[E, P, Q]`: each expert's sum of `a[rows].T @ b[rows]`.
 
-        One of a and b may have its rows gathered by an index `[M]`.
+        One of a and b may have its rows gathered by an index `[M]`. In FP8, both are as
+        `quantize_columns` gives them, and each group is whole blocks.
         """
 
     def can_quantize(self, a: Array, block: Block) -> bool: ...
 
-    def quantize(self, a: Array, block: Block) -> Operand:
-        """The FP8 values and float32 scales of a `[..., R, K]`."""
+    def quantize(self, a: Array, block: Block, *, is_gradient: bool = False) -> Operand:
+        """The FP8 values and float32 scales of a `[..., R, K]`. A gradient's may be tiny."""
+
+    def quantize_columns(self, a: Operand, rows: Array) -> Operand:
+        """`a[rows].T`, quantised as a gradient in `WGRAD_BLOCK`. `rows` is whole blocks."""
 
     def route(self, expert_ids: Array, experts: int) -> Routing:
         """Sorts int32 `expert_ids: [T, top_k]`."""

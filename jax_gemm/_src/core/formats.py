@@ -26,6 +26,10 @@ Block = tuple[int | None, int | None]
 Fp8Block = tuple[int, int]
 # DeepSeek-V3's, for a weight that comes unquantised.
 TRAINING_BLOCK: Fp8Block = (128, 128)
+# An FP8 wgrad's operands are transposed, and so have a scale for each 128 of a column's rows.
+WGRAD_BLOCK: Fp8Block = (1, 128)
+# In the index of those rows: a row of zeros, and a row of a block that no group has.
+ZERO_ROW, UNUSED_ROW = -1, -2
 
 
 class Family(NamedTuple):
@@ -87,6 +91,11 @@ class Format:
     @property
     def has_e8m0_scales(self) -> bool:
         return self.scale_dtype in _E8M0_OR_BITS
+
+    @property
+    def scale_word_columns(self) -> int:
+        """The columns of an FP8 matrix that four bytes of its scales cover; 0 if a whole row."""
+        return 4 // self.scale_dtype.itemsize * (self.block[1] or 0)
 
     @property
     def steps(self) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax._src import core, source_info_util
 from jax._src.interpreters import mlir as private_mlir
@@ -202,7 +203,13 @@ def compile_when_eager(primitive: Primitive) -> None:
 
     def run(*operands: Array, **params: Any) -> Any:
         # Each line is compiled by itself, so that each gets its own FallbackWarning.
-        with jax.disable_jit(False):
-            return compiled(*operands, params=tuple(params.items()), site=call_site())
+        # On finding NaN, jit would run the primitive eagerly again, and so without end.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = compiled(*operands, params=tuple(params.items()), site=call_site())
+        checks = ("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf)
+        for word, flag, test in checks:
+            if flag.value and any(test(a).any() for a in jax.tree.leaves(results)):
+                raise FloatingPointError(f"invalid value ({word}) encountered in {primitive.name}")
+        return results
 
     primitive.def_impl(run)

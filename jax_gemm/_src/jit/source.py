@@ -124,27 +124,30 @@ using Kernel = {folder.capitalize()}Kernel<KernelTraits<Plan>>;
     return KernelSource(f"{plan.backend}_{problem.kind}_{types}_{m}x{n}x{k}", text)
 
 
-def quantize(dtype: np.dtype, block: tuple[int, int]) -> KernelSource:
-    return _small_kernel(
-        "scaling", "quantize", f"<{_type(dtype)}, {int(block[0])}, {int(block[1])}>"
-    )
+def quantize(dtype: np.dtype, block: tuple[int, int], *, is_gradient: bool) -> KernelSource:
+    return _small_kernel("scaling", "quantize", _type(dtype), *map(_literal, (*block, is_gradient)))
+
+
+def quantize_columns(dtype: np.dtype, input_block: int) -> KernelSource:
+    return _small_kernel("scaling", "quantize_columns", _type(dtype), _literal(input_block))
 
 
 def route() -> KernelSource:
-    return _small_kernel("moe", "route", "")
+    return _small_kernel("moe", "route")
 
 
 def combine(dtype: np.dtype, out_dtype: np.dtype, chunks: int) -> KernelSource:
-    return _small_kernel("moe", "combine", f"<{_type(dtype)}, {_type(out_dtype)}, {int(chunks)}>")
+    return _small_kernel("moe", "combine", _type(dtype), _type(out_dtype), _literal(chunks))
 
 
-def _small_kernel(folder: str, name: str, arguments: str) -> KernelSource:
+def _small_kernel(folder: str, name: str, *arguments: str) -> KernelSource:
+    title = name.title().replace("_", "")
     text = f"""\
 #include "{folder}/{name}.cuh"
 
 namespace jax_gemm {{
-using Kernel = {name.capitalize()}Kernel{arguments};
-{_entry_points(f"{name.capitalize()}Params", 1, finishes=False)}
+using Kernel = {title}Kernel{f"<{', '.join(arguments)}>" if arguments else ""};
+{_entry_points(f"{title}Params", 1, finishes=False)}
 }}
 """
     return KernelSource(name, text)

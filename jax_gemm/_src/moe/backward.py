@@ -129,9 +129,7 @@ class _Backward:
         inputs = (self.preactivation, self.row_weights, *self.operands.captures)
         x, w = Operand(self.cotangent), self.operands.w_down
         operands = GemmOperands(x, w, self.groups, self.routing, inputs)
-        # No FP8 kernel has been run with row sums in its epilogue.
-        results = gemm.unfused(operands) if gemm.block else bind(gemm, operands)
-        return dict(zip(names, results, strict=True))
+        return dict(zip(names, bind(gemm, operands), strict=True))
 
     def _wgrad(
         self, by_row: Array, by_token: Array, dtype: np.dtype, h_is_last: bool, in_fp8: bool = False
@@ -146,7 +144,7 @@ class _Backward:
             config=self.config,
         )
         a, b = (by_row, by_token) if h_is_last else (by_token, by_row)
-        return bind(wgrad, WgradOperands(a, b, self.groups, self.routing))[0]
+        return bind(wgrad, WgradOperands(Operand(a), Operand(b), self.groups, self.routing))[0]
 
     def _dgrad(self, d_preactivation: list[Array]) -> Array:
         dtype = self.operands.x.dtype
@@ -197,7 +195,7 @@ class _Backward:
         w_layout = self.experts.w_layout[::-1]
         return GroupedGemm(
             w_layout=w_layout,
-            skips_unrouted=True,
+            skips_unrouted=self.experts.skips_unrouted,
             expert_shards=self.experts.shards,
             fusion=fusion,
             config=self.config,

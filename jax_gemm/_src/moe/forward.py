@@ -73,14 +73,19 @@ class Experts:
         assert self.program is not None
         return self.program
 
+    @property
+    def skips_unrouted(self) -> bool:
+        """JAX reads every row to differentiate an unfused layer, and to look for NaN."""
+        is_debugging = jax.debug_nans.value or jax.debug_infs.value
+        return self.program is not None and not is_debugging
+
     def gemm(self, block: Fp8Block | None, fusion: Fusion) -> GroupedGemm:
         """One of the forward pass."""
         return GroupedGemm(
             w_layout=self.w_layout,
             block=block,
             fp8_gradients=self.fp8_gradients,
-            # JAX's own derivative of an unfused layer multiplies every row.
-            skips_unrouted=self.program is not None,
+            skips_unrouted=self.skips_unrouted,
             expert_shards=self.shards,
             fusion=fusion,
             config=self.config,

@@ -95,13 +95,13 @@ class BatchedGemm(Gemm):
 
     def _fp8_wgrad(self, cotangent: Array, operands: GemmOperands) -> Array:
         """That of a grouped GEMM with one group."""
-        target, x = operands.w.values, operands.x.values
+        target, x = operands.w.values, operands.x
         fields = self.for_cotangent(target, operands)
         if sharding := fields["out_sharding"]:
             fields["out_sharding"] = shardings.edited(sharding, lambda s: (*s[:-2], None, *s[-2:]))
         wgrad = GroupedWgrad(experts=1, dtype=target.dtype, in_fp8=True, **fields)
-        group = Groups(jnp.full((1,) * (x.ndim - 1), x.shape[-2], jnp.int32), are_sizes=True)
-        a, b = (cotangent, x) if self.w_layout == "nk" else (x, cotangent)
+        group = Groups(jnp.full((1,) * (len(x.shape) - 1), x.shape[-2], jnp.int32), are_sizes=True)
+        a, b = (Operand(cotangent), x) if self.w_layout == "nk" else (x, Operand(cotangent))
         return bind(wgrad, WgradOperands(a, b, group))[0].squeeze(-3)
 
     def _gradient(

@@ -67,5 +67,4 @@ def choose_backend(operation: Operation[Any], operands: Any, *, is_unsplit: bool
         return Choice(False, "runs in XLA, which large dense 16-bit GEMMs go to on Blackwell")
     if is_unsplit:
         return Choice(True, f"gathers its operands onto every device, {_UNSPLIT}", warns=True)
-    shortfall = operation.shortfall()
-    return Choice(True, shortfall, warns=shortfall is not None)
+    return Choice(True)

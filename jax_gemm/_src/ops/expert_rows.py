@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_gemm._src.backends.protocol import Backend
 from jax_gemm._src.backends.xla.groups import spread
-from jax_gemm._src.core.operands import Groups
+from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.ops.folding import Folding
 from jax_gemm._src.ops.groups import OnGroups, PerExpert
 from jax_gemm._src.ops.operation import Output, Shard
@@ -87,7 +87,8 @@ class ExpertSums(PerExpert[ByGroup]):
         rows = operands.matrix
         terms = _bfloat16_terms(rows) if rows.dtype == jnp.float32 else [rows]
         ones = jnp.ones((*rows.shape[:-1], _ONES_WIDTH), terms[0].dtype)
-        sums = self.unrounded().contract_rows(ones, jnp.concatenate(terms, -1), operands, backend)
+        pair = Operand(ones), Operand(jnp.concatenate(terms, -1))
+        sums = self.unrounded().contract_rows(*pair, operands, backend)
         first, *rest = jnp.split(sums[..., 0, :], len(terms), axis=-1)
         return [sum(rest, first).astype(self.dtype)]
 

@@ -11,7 +11,6 @@ from jax import Array
 from jax_gemm._src.backends import xla
 from jax_gemm._src.backends.protocol import Backend
 from jax_gemm._src.backends.xla.decoding import float32_scales
-from jax_gemm._src.backends.xla.quantization import SMALLEST_GRADIENT_AMAX
 from jax_gemm._src.core.formats import Block, Format, scales_shape
 from jax_gemm._src.core.operands import Operand
 from jax_gemm._src.ops.operation import has_leaves
@@ -27,10 +26,14 @@ def quantized(a: Operand, block: Block, backend: Backend, *, is_gradient: bool =
         scales = jnp.broadcast_to(float32_scales(a), scales_shape(a.shape, block))
         return Operand(a.values, scales, format=Format("fp8", block))
     values = xla.dequantize(a)
-    if is_gradient:
-        # The quantising kernel has the forward pass's floor.
-        return xla.quantize(values, block, SMALLEST_GRADIENT_AMAX)
-    return (backend if backend.can_quantize(values, block) else xla).quantize(values, block)
+    return (backend if backend.can_quantize(values, block) else xla).quantize(
+        values, block, is_gradient=is_gradient
+    )
+
+
+def with_float32_row_scales(a: Operand) -> Operand:
+    """If `a` is quantised, as an FP8 GEMM's x: in blocks of (1, 64) or (1, 128)."""
+    return quantized(a, (1, a.format.block[1] or 128), xla) if a.format else a
 
 
 def transposed(a: Operand) -> Operand:

@@ -312,8 +312,7 @@ class Gemm(Multilinear[GemmOperands]):
             cotangent = rounded(cotangent, other, target)
         if name == "x":
             return operands._replace(x=Operand(self.dgrad(cotangent, operands)))
-        x = Operand(straight_through.in_bfloat16(operands.x)) if self.block else operands.x
-        return operands._replace(w=Operand(self.wgrad(cotangent, operands._replace(x=x))))
+        return operands._replace(w=Operand(self.wgrad(cotangent, operands)))
 
     @abc.abstractmethod
     def dgrad(self, cotangent: Array, operands: GemmOperands) -> Array:

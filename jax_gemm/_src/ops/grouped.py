@@ -13,9 +13,10 @@ from jax import Array
 from jax_gemm._src.backends.protocol import Backend
 from jax_gemm._src.core import shardings
 from jax_gemm._src.core.config import for_gradient
-from jax_gemm._src.core.formats import TRAINING_BLOCK, Fp8Block
+from jax_gemm._src.core.formats import FP8, TRAINING_BLOCK, Fp8Block
 from jax_gemm._src.core.operands import Groups, Operand, Routing
 from jax_gemm._src.epilogue.fusion import Fusion
+from jax_gemm._src.ops import fp8
 from jax_gemm._src.ops.combine import Combine, RowsAndWeights
 from jax_gemm._src.ops.expert_rows import ByGroup, ExpertRows
 from jax_gemm._src.ops.folding import Folding, rows_in_stack, stacked
@@ -136,7 +137,7 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
 
     def wgrad(self, cotangent: Array, operands: GemmOperands) -> Array:
         assert operands.groups
-        target, x, is_nk = operands.w.values, operands.x.values, self.w_layout == "nk"
+        target, x, is_nk = operands.w.values, operands.x, self.w_layout == "nk"
         wgrad = GroupedWgrad(
             experts=target.shape[-3],
             dtype=target.dtype,
@@ -144,13 +145,15 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
             in_fp8=self.block is not None,
             **self.for_cotangent(target, operands),
         )
-        a, b = (cotangent, x) if is_nk else (x, cotangent)
+        a, b = (Operand(cotangent), x) if is_nk else (x, Operand(cotangent))
         return bind(wgrad, WgradOperands(a, b, operands.groups, operands.gather))[0]
 
 
 class WgradOperands(NamedTuple):
-    a: Any
-    b: Any
+    """Only in FP8 may a or b be quantised."""
+
+    a: Operand
+    b: Operand
     groups: Groups
     gather: Routing | None = None
 
@@ -178,22 +181,17 @@ class GroupedWgrad(PerExpert[WgradOperands]):
         return [Output((self.experts, operands.a.shape[-1], operands.b.shape[-1]), self.dtype)]
 
     def kernel_dtypes(self, operands: WgradOperands) -> tuple[np.dtype, ...]:
-        return (np.dtype(jnp.bfloat16),) if self.in_fp8 else (operands.a.dtype, operands.b.dtype)
-
-    def shortfall(self) -> str | None:
-        if not self.in_fp8:
-            return None
-        return (
-            "rounds its operands to FP8 and multiplies them on the 16-bit kernel, since no FP8 "
-            "kernel sums over rows. The default, 16-bit backward pass does less work"
-        )
+        return (FP8,) if self.in_fp8 else (operands.a.dtype, operands.b.dtype)
 
     def lower(self, operands: WgradOperands, backend: Backend) -> list[Array]:
         tokens = operands.gather.tokens if operands.gather else None
         indices = (tokens, None) if self.gathered == "a" else (None, tokens)
-        return [self.contract_rows(operands.a, operands.b, operands, backend, indices, self.in_fp8)]
+        a, b = (fp8.with_float32_row_scales(c) for c in (operands.a, operands.b))
+        return [self.contract_rows(a, b, operands, backend, indices, self.in_fp8)]
 
     def can_shard(self, operands: WgradOperands, letter: str, shards: int) -> bool:
+        if letter in ("p", "q"):
+            return (operands.a if letter == "p" else operands.b).can_split(-1, shards)
         return not (self.gathered and letter == "m")
 
     def transpose(self, cotangents: list[Array], operands: WgradOperands) -> WgradOperands:
@@ -204,14 +202,15 @@ class GroupedWgrad(PerExpert[WgradOperands]):
         if name == self.gathered:
             gather, combine = combine, gather
         gradient = _rows_gradient(
-            GemmOperands(Operand(other), w, operands.groups, gather),
+            GemmOperands(other, w, operands.groups, gather),
             "nk" if name == "a" else "kn",
             target.dtype,
             self.for_cotangent(target, operands),
             combine=combine,
             block=TRAINING_BLOCK if self.in_fp8 else None,
         )
-        return operands._replace(a=gradient) if name == "a" else operands._replace(b=gradient)
+        own = Operand(gradient)
+        return operands._replace(a=own) if name == "a" else operands._replace(b=own)
 
 
 def _rows_gradient(

@@ -7,13 +7,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_gemm._src.backends.protocol import Backend
 from jax_gemm._src.backends.xla.groups import read_ids, read_offsets
-from jax_gemm._src.core.operands import Groups
+from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.ops.folding import Folding, rows_in_stack, stacked
 from jax_gemm._src.ops.linear import Multilinear
 from jax_gemm._src.ops.operation import Operands, Shard
@@ -59,8 +60,8 @@ class PerExpert(OnGroups[Operands]):
 
     def contract_rows(
         self,
-        a: Array,
-        b: Array,
+        a: Operand,
+        b: Operand,
         operands: Any,
         backend: Backend,
         indices: tuple[Array | None, Array | None] = (None, None),
@@ -74,15 +75,16 @@ class PerExpert(OnGroups[Operands]):
         fold = Folding(self.batch_shape(operands), rows, operands.groups)
         shape = (*self.result_batch_shape(operands), self.experts)
         (a, a_rows), (b, b_rows) = (
-            (fold.of_rows(c), None)
+            (jax.tree.map(fold.of_rows, c), None)
             if index is None
-            else (stacked(c), rows_in_stack(index, c.shape, fold.batch))
+            else (jax.tree.map(stacked, c), rows_in_stack(index, c.shape, fold.batch))
             for c, index in zip((a, b), indices, strict=True)
         )
         groups = fold.groups(shape)
         if in_fp8:
             blocks = RowBlocks.of(groups, fold.count * rows)
-            a, b = blocks.through_fp8(a, a_rows), blocks.through_fp8(b, b_rows)
+            a = backend.quantize_columns(a, blocks.index(a_rows))
+            b = backend.quantize_columns(b, blocks.index(b_rows))
             groups, a_rows, b_rows = blocks.groups, None, None
         result = backend.grouped_wgrad(
             a,
@@ -95,4 +97,4 @@ class PerExpert(OnGroups[Operands]):
             out_dtype=self.dtype,
             config=self.config,
         )
-        return result.reshape(*shape, a.shape[-1], b.shape[-1])
+        return result.reshape(*shape, *result.shape[1:])

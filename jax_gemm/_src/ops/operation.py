@@ -108,10 +108,6 @@ class Operation(abc.ABC, Generic[Operands]):
         """The dtypes that a GPU's tensor cores must take for it to have a kernel; none if none."""
         return ()
 
-    def shortfall(self) -> str | None:
-        """How its kernels fall short of what was asked, as the end of a sentence, if they do."""
-        return None
-
     @abc.abstractmethod
     def lower(self, operands: Operands, backend: Backend) -> list[Array]:
         """The results on one device."""

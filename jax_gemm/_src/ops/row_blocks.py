@@ -1,4 +1,4 @@
-"""The operands of an FP8 wgrad, which sums over rows and so has scale blocks that run down them.
+"""The rows of an FP8 wgrad, which sums over them and so has scale blocks that run down them.
 
 No block may span two groups, so each group is padded with zeros to whole blocks.
 """
@@ -10,16 +10,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_gemm._src.backends import xla
 from jax_gemm._src.backends.xla.groups import pick, read_offsets
-from jax_gemm._src.backends.xla.quantization import SMALLEST_GRADIENT_AMAX
+from jax_gemm._src.core.formats import UNUSED_ROW, WGRAD_BLOCK, ZERO_ROW
 from jax_gemm._src.core.operands import Groups
 
-BLOCK_ROWS = 128
+BLOCK_ROWS = WGRAD_BLOCK[1]
 
 
 class RowBlocks(NamedTuple):
-    """The padded groups, and for each of their rows the row that it holds, or -1."""
+    """The padded groups, and for each of their rows the row that it holds."""
 
     groups: Groups
     rows: Array
@@ -29,14 +28,17 @@ class RowBlocks(NamedTuple):
         offsets = read_offsets(groups, rows)
         sizes = -(-jnp.diff(offsets) // BLOCK_ROWS) * BLOCK_ROWS
         padded = jnp.pad(jnp.cumsum(sizes, dtype=jnp.int32), (1, 0))
-        row = jnp.arange((rows // BLOCK_ROWS + groups.count) * BLOCK_ROWS, dtype=jnp.int32)
-        group = jnp.searchsorted(padded, row, side="right") - 1
-        source = row - padded[group] + offsets[group]
-        is_real = source < pick(offsets, group + 1)
-        return cls(Groups(padded, groups.expert_ids), jnp.where(is_real, source, -1))
+        starts = jnp.arange(rows // BLOCK_ROWS + groups.count, dtype=jnp.int32) * BLOCK_ROWS
+        # A binary search would be a loop of many launches.
+        group = jnp.searchsorted(padded, starts, side="right", method="compare_all") - 1
+        first, end = starts - padded[group] + offsets[group], pick(offsets, group + 1)
+        source = first[:, None] + jnp.arange(BLOCK_ROWS, dtype=jnp.int32)[None]
+        padding = jnp.where(first < end, jnp.int32(ZERO_ROW), UNUSED_ROW)
+        index = jnp.where(source < end[:, None], source, padding[:, None])
+        return cls(Groups(padded, groups.expert_ids), index.ravel())
 
-    def through_fp8(self, a: Array, gather: Array | None) -> Array:
-        """What the padded rows of a, or of `a[gather]`, are worth once quantised, in bfloat16."""
-        rows = self.rows if gather is None else pick(gather + 1, self.rows) - 1
-        quantized = xla.quantize(pick(a, rows), (BLOCK_ROWS, 1), SMALLEST_GRADIENT_AMAX)
-        return xla.dequantize(quantized).astype(jnp.bfloat16)
+    def index(self, gather: Array | None) -> Array:
+        """The rows of an array, if the unpadded ones are its rows `gather`."""
+        if gather is None:
+            return self.rows
+        return jnp.where(self.rows < 0, self.rows, pick(gather, self.rows))

@@ -36,7 +36,7 @@ def cannot_implement(plan: Plan, problem: Problem, target: Target) -> str | None
 def spills(plan: Plan, problem: Problem) -> bool:
     """Whether the plan works but keeps some values in local memory, as in a layer's dgrad."""
     is_crowded = problem.row_block and problem.tile_arrays > 1
-    room = 96 if problem.epilogue_cost <= 32 else 64
+    room = 96 if problem.epilogue_cost <= 32 and not problem.w_format else 64
     return bool(plan.backend == "sm90" and is_crowded and plan.accumulators > room)
 
 
@@ -87,10 +87,17 @@ def _illegal_tile(plan: Plan, problem: Problem) -> Iterator[str]:
         n_step = math.lcm(n_step, problem.row_block * plan.warp_layout[1])
     if not exchanges_gate_up(plan, problem):
         n_step *= problem.parts
-    steps = (m_step, n_step, problem.swizzle_elements)
+    k_step, format = problem.swizzle_elements, problem.w_format
+    if format and not format.is_packed and format.scale_dtype.itemsize < 4:
+        # A tile's scales are whole words.
+        k_step = math.lcm(k_step, format.scale_word_columns if problem.w_k_major else 1)
+        n_step = math.lcm(n_step, 1 if problem.w_k_major else format.scale_word_columns)
+    steps = (m_step, n_step, k_step)
     if any(size % step for size, step in zip(plan.tile, steps, strict=True)):
         swapped = "with" if plan.swap_ab else "without"
         yield f"on {plan.backend!r} {swapped} swap_ab, this tile must be a multiple of {steps}"
+    if problem.is_fp8_wgrad and k != problem.swizzle_elements:
+        yield f"an FP8 wgrad's tile is one scale block of K, {problem.swizzle_elements}"
     # A box has at most 256 rows, and packed codes reach the others' row length at twice the K.
     max_k = (8 if problem.w_bytes < 1 and problem.w_k_major else 4) * problem.swizzle_elements
     if max(m, n) > 256 or k > max_k:
@@ -111,6 +118,8 @@ def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
         scale_per_column = plan.swap_ab or scale_run(plan, problem) < 16
         # A row's reduction must stay in one warp, which takes a wide tile.
         room = 64 if scale_per_column and not problem.row_block else 128
+    if problem.is_fp8_wgrad and plan.backend == "sm90":
+        room = 80  # Its epilogue needs no others.
     if plan.ctas_per_sm > 1 and plan.backend == "sm90":
         room = min(room, 32 if plan.ctas_per_sm * plan.consumers == 2 else 16)
     elif plan.ctas_per_sm > 1:

@@ -75,7 +75,7 @@ def _streams_w(plan: Plan, problem: Problem) -> bool:
     """True where one short tile nearly always holds all the rows that meet a matrix of w."""
     # The gain is small beside the loss where a busy expert's tiles each fetch w from memory.
     rows = min(4 * problem.m / max(problem.groups, 1), problem.m)
-    return problem.x_k_major and rows <= plan.tile[0] <= 64
+    return problem.x_k_major and problem.kind != "grouped_wgrad" and rows <= plan.tile[0] <= 64
 
 
 def _tile_inputs(plan: Plan, problem: Problem) -> int:

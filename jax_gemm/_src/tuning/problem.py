@@ -71,6 +71,10 @@ class Problem:
         return self.n // self.parts
 
     @property
+    def is_fp8_wgrad(self) -> bool:
+        return self.kind == "grouped_wgrad" and self.scale_block is not None
+
+    @property
     def w_bytes(self) -> float:
         """Of each element of w, without its scale."""
         return self.w_format.family.bits / 8 if self.w_format else self.dtype.itemsize

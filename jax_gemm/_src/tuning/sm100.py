@@ -36,12 +36,12 @@ _LOADED_BYTES_PER_CYCLE = 48
 
 
 def serves(problem: Problem, target: Target) -> bool:
-    """False if the GEMM is left to `mma`, which gathers rows, reads a pair and decodes w."""
+    """False if the GEMM is left to `mma`, which can run every kind."""
     if not target.has_tcgen05:
         raise ValueError(
             f"backend 'sm100' needs a B200 or another GPU with tcgen05, not {target.arch}"
         )
-    return not (problem.gathered or problem.pairing or problem.w_format)
+    return not (problem.gathered or problem.pairing or problem.w_format or problem.is_fp8_wgrad)
 
 
 def rank(plans: Sequence[Plan], problem: Problem, target: Target) -> list[Plan]:

@@ -33,7 +33,8 @@ def candidates(problem: Problem, target: Target, config: Config) -> Iterator[Pla
         tiles = _tiles(backend, swap_ab, problem, len(mainloops) == 1)
         if config.batch_invariant and config.split_k not in (None, 1):
             # K is split between stages, so M must not choose the tile's K.
-            tiles = [tile for tile in tiles if tile[2] == problem.swizzle_elements]
+            k = 128 if problem.w_format else problem.swizzle_elements
+            tiles = [tile for tile in tiles if tile[2] == k]
         for tile in _options(config.tile, tiles):
             mma_tile = (tile[1], tile[0]) if swap_ab else (tile[0], tile[1])
             for cluster in _clusters(backend, tile, problem, target, config):
@@ -95,12 +96,14 @@ def _weight_only_tiles(
         (m, n, k)
         for m, n, k in itertools.product(heights, widths, (64, 128, 256, 512))
         if m <= tallest and m + n <= 448
-        if k == 64 or (k < 2 * problem.k and (2 * m + n * problem.w_bytes) * k <= 66 * 1024)
+        if k <= 128 or (k < 2 * problem.k and (2 * m + n * problem.w_bytes) * k <= 66 * 1024)
     ]
 
 
 def _tile_ks(backend: Mainloop, rows: int, problem: Problem, may_lack_room: bool) -> list[int]:
     """A stage of few rows takes more of K: it reads longer runs, and passes fewer mbarriers."""
+    if problem.is_fp8_wgrad:
+        return [problem.swizzle_elements]
     max_panels = 4 if backend == "mma" and rows <= 64 else 2 if rows <= 192 else 1
     panel = problem.swizzle_elements
     ks = [panel * i for i in (1, 2, 4) if i == 1 or (i <= max_panels and panel * i < 2 * problem.k)]

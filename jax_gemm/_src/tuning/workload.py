@@ -101,6 +101,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
     x_pitch = (problem.k if problem.x_k_major else problem.m) * size
     w_pitch = (problem.k if problem.w_k_major else problem.n) * problem.w_bytes
     scale_blocks = k / problem.scale_block[1] if problem.scale_block else 0
+    has_column_scales = plan.swap_ab or (problem.scale_block or (0,))[0] == 1
     gathered_rows = (
         0 if not (problem.gathered and is_wgmma) else m if problem.gathered == "x" else n
     )
@@ -132,7 +133,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         straddling_bytes=m * k * size * (x_pitch % 128 > 0) + n * w_row * (w_pitch % 128 > 0),
         gathered_bytes=gathered_rows * k * size,
         gathers_widely=cp_async_warps(plan, problem) > 2,
-        column_promotions=plan.swap_ab * scale_blocks * a * b / 128,
+        column_promotions=has_column_scales * scale_blocks * a * b / 128,
         scaled_rows=scale_blocks * m,
         overlapping_warpgroups=min(plan.warp_layout[0], max(a / 64, 1)),
         decoding_instructions=n * k / 128 * _decoding_instructions(problem),

@@ -2,7 +2,7 @@
 
 from jax_gemm._src.backends.cuda import extension
 from jax_gemm._src.backends.cuda.gemms import batched_gemm, grouped_gemm, grouped_wgrad, refusal
-from jax_gemm._src.backends.cuda.quantization import can_quantize, quantize
+from jax_gemm._src.backends.cuda.quantization import can_quantize, quantize, quantize_columns
 from jax_gemm._src.backends.cuda.routing import combine, route
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_wgrad",
     "quantize",
+    "quantize_columns",
     "refusal",
     "route",
 ]

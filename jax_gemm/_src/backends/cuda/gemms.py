@@ -30,6 +30,7 @@ from jax_gemm._src.tuning.select import Selection, select
 # The kernels count rows, and bytes within a row, in 32 bits.
 MAX_ROWS = 2**30
 MAX_COLUMNS = 2**28
+_MAX_ROWS_TO_SPLIT = 256
 
 
 def refusal(dtype: DTypeLike) -> str | None:
@@ -151,8 +152,8 @@ def grouped_gemm(
 
 
 def grouped_wgrad(
-    a: Array,
-    b: Array,
+    a: Operand,
+    b: Operand,
     groups: Groups,
     *,
     experts: int,
@@ -163,26 +164,28 @@ def grouped_wgrad(
     config: Config,
 ) -> Array:
     assert a_rows is None or b_rows is None
-    p, q = a.shape[1], b.shape[1]
+    k_major = a.format is not None
+    p, q = _mn(a, k_major), _mn(b, k_major)
     if 0 in (experts, groups.count, *a.shape, *b.shape):
         return jnp.zeros((experts, p, q), out_dtype)
-    a, b = (pad_axis(matrix, 1, round_up(matrix.shape[1], 8)) for matrix in (a, b))
+    if not k_major:
+        a, b = (Operand(pad_axis(c.values, 1, round_up(c.shape[1], 8))) for c in (a, b))
     [result] = _launch(
-        "grouped_wgrad",
+        "grouped_fp8_wgrad" if a.format else "grouped_wgrad",
         _problem(
-            Operand(a),
-            Operand(b),
-            False,
-            False,
+            a,
+            b,
+            k_major,
+            k_major,
             kind="grouped_wgrad",
-            k=len(a if a_rows is None else a_rows),
+            k=_mn(a, not k_major) if a_rows is None else len(a_rows),
             batch=experts,
             groups=groups.count,
             gathered="x" if a_rows is not None else "w" if b_rows is not None else None,
         ),
-        [a, b, groups.bounds, a_rows, b_rows, groups.expert_ids],
+        _arguments(a, b, groups.bounds, a_rows, b_rows, groups.expert_ids),
         {**_group_attributes(groups), "experts": np.int32(experts)},
-        _Epilogue(Fusion.identity(out_dtype), (), (experts, a.shape[1]), q),
+        _Epilogue(Fusion.identity(out_dtype), (), (experts, _mn(a, k_major)), q),
         config,
         expert_shards,
     )
@@ -283,6 +286,9 @@ def _launch(
 
     gpu, problem = target.current(), _with_fusion(problem, fusion, ports)
     expected = problem.with_share_of_rows(expert_shards)
+    if expected.m < problem.m > _MAX_ROWS_TO_SPLIT and config.split_k is None:
+        # A split launches CTAs for the largest number of tiles, of which most would be empty.
+        config = dataclasses.replace(config, split_k=1)
     plan = select(expected, gpu, config)
     clusters = cluster_count(plan, problem, gpu)
     if plan.split_k_workspace:

@@ -14,6 +14,7 @@ from jax_gemm._src.core.formats import E8M0, scales_shape
 from jax_gemm._src.core.operands import Operand
 
 _PACKED_SCALE_COLUMNS = 16
+_MAX_SCALE_WORD_COLUMNS = 128
 
 
 def unquantized_if_empty(w: Operand, dtype: np.dtype) -> Operand:
@@ -27,12 +28,20 @@ def aligned(w: Operand, parts: int) -> Operand:
     if w.scales.dtype == E8M0:
         w = _with_scales(w, lax.bitcast_convert_type(w.scales, np.uint8))
     if not w.format.is_packed:
-        values = pad_axis(w.values, -1, round_up(w.shape[-1], 16))
-        blocks = scales_shape(values.shape, w.format.block)[-1]
-        return _with_scales(w.but(values=values), pad_axis(_widened(w.scales), -1, blocks))
+        return _aligned_fp8(w)
     width = round_up(w.shape[-2] // parts, _PACKED_SCALE_COLUMNS)
     padded = jax.tree.map(lambda a: pad_parts(a, parts, width), w.but(values=None))
     return padded.but(values=w.values)
+
+
+def _aligned_fp8(w: Operand) -> Operand:
+    """cp.async copies no less than four bytes, so narrow scales must come several to a tile."""
+    assert w.format
+    values = pad_axis(w.values, -1, round_up(w.shape[-1], 16))
+    is_fine = 0 < w.format.scale_word_columns <= _MAX_SCALE_WORD_COLUMNS
+    scales = w.scales if is_fine else _widened(w.scales)
+    blocks = round_up(scales_shape(values.shape, w.format.block)[-1], 4 // scales.dtype.itemsize)
+    return _with_scales(w.but(values=values), pad_axis(scales, -1, blocks))
 
 
 def _with_scales(w: Operand, scales: Array) -> Operand:
@@ -41,7 +50,6 @@ def _with_scales(w: Operand, scales: Array) -> Operand:
 
 
 def _widened(scales: Array) -> Array:
-    """cp.async copies no less than four bytes, and FP8's scales are copied one at a time."""
     if scales.dtype == np.uint8:
         scales = lax.bitcast_convert_type(scales, E8M0)
     with jax.named_scope(SCOPE):

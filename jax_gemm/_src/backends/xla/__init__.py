@@ -2,7 +2,7 @@
 
 from jax_gemm._src.backends.xla.decoding import dequantize
 from jax_gemm._src.backends.xla.gemms import batched_gemm, grouped_gemm, grouped_wgrad
-from jax_gemm._src.backends.xla.quantization import can_quantize, quantize
+from jax_gemm._src.backends.xla.quantization import can_quantize, quantize, quantize_columns
 from jax_gemm._src.backends.xla.routing import combine, route
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "grouped_gemm",
     "grouped_wgrad",
     "quantize",
+    "quantize_columns",
     "route",
 ]

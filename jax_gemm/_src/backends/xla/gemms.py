@@ -95,8 +95,8 @@ def grouped_gemm(
 
 
 def grouped_wgrad(
-    a: Array,
-    b: Array,
+    a: Operand,
+    b: Operand,
     groups: Groups,
     *,
     experts: int,
@@ -106,12 +106,16 @@ def grouped_wgrad(
     out_dtype: np.dtype,
     config: Config,
 ) -> Array:
-    a, b = (c if rows is None else pick(c, rows) for c, rows in ((a, a_rows), (b, b_rows)))
+    def by_row(c: Operand, rows: Array | None) -> Array:
+        values = dequantize(c).T.astype(jnp.bfloat16) if c.format else c.values
+        return values if rows is None else pick(values, rows)
+
+    left, right = by_row(a, a_rows), by_row(b, b_rows)
     # One expert's groups come in a run, so a single float32 total serves all experts.
     State = tuple[Array, Array, Array]
 
     def add_tile(tile: Tile, total: Array) -> Array:
-        tiles = (jnp.where(tile.inside, tile.of(rows), 0) for rows in (a, b))
+        tiles = (jnp.where(tile.inside, tile.of(rows), 0) for rows in (left, right))
         return total + _contract("mp,mq->pq", *tiles)
 
     def add_group(group: Group, state: State) -> State:
@@ -124,13 +128,13 @@ def grouped_wgrad(
             group.expert,
         )
 
-    shape = (a.shape[1], b.shape[1])
+    shape = (left.shape[1], right.shape[1])
     start = (
         jnp.zeros((experts, *shape), out_dtype),
         jnp.zeros(shape, jnp.float32),
         jnp.int32(NO_EXPERT),
     )
-    return fold_groups(groups, a.shape[0], experts, add_group, start)[0]
+    return fold_groups(groups, len(left), experts, add_group, start)[0]
 
 
 def _decoded(w: Operand, x: Operand) -> Array:

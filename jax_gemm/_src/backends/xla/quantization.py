@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_gemm._src.backends.xla.blocks import from_blocks, per_block, to_blocks
-from jax_gemm._src.core.formats import FP8, Block, Format
+from jax_gemm._src.backends.xla.decoding import dequantize
+from jax_gemm._src.backends.xla.groups import pick
+from jax_gemm._src.core.formats import FP8, WGRAD_BLOCK, Block, Format
 from jax_gemm._src.core.operands import Operand
 
 LARGEST_FP8 = 448.0
@@ -19,7 +21,8 @@ def can_quantize(a: Array, block: Block) -> bool:
     return True
 
 
-def quantize(a: Array, block: Block, smallest_amax: float = SMALLEST_AMAX) -> Operand:
+def quantize(a: Array, block: Block, *, is_gradient: bool = False) -> Operand:
+    smallest_amax = SMALLEST_GRADIENT_AMAX if is_gradient else SMALLEST_AMAX
     blocks = to_blocks(a.astype(jnp.float32), block)
     amax = jnp.max(jnp.abs(blocks), axis=(-3, -1), initial=smallest_amax)
     # Asked separately, because XLA:CPU's max can drop a NaN.
@@ -30,3 +33,7 @@ def quantize(a: Array, block: Block, smallest_amax: float = SMALLEST_AMAX) -> Op
     # XLA:GPU would remove a cast to FP8 and back.
     values = lax.optimization_barrier(from_blocks(values.astype(FP8), a.shape))
     return Operand(values, scales, format=Format("fp8", block))
+
+
+def quantize_columns(a: Operand, rows: Array) -> Operand:
+    return quantize(pick(dequantize(a), rows).T, WGRAD_BLOCK, is_gradient=True)
