@@ -15,6 +15,7 @@ from benchmarks import cases, operands, suites
 from jax_gemm._src.core.target import Target
 
 RANDOM_PROGRAMS, HELD_OUT_PROGRAMS = 180, 54
+RANDOM_WEIGHT_ONLY_PROGRAMS, HELD_OUT_WEIGHT_ONLY_PROGRAMS = 32, 16
 # Hidden sizes and expert widths as models have them, and numbers of experts.
 _HIDDEN = (1024, 1536, 2048, 2560, 2880, 3584, 4096, 5120, 6144, 7168, 8192)
 _WIDTHS = (256, 512, 768, 1024, 1408, 1536, 2048, 2880, 3072, 4864, 8960, 11008, 18944)
@@ -52,6 +53,39 @@ def programs(gpu: Target) -> Iterator[Program]:
         config = jg.Config(backend="mma") if stands_in else None
         kind = draw.choice([_dense, _dense, _dense, _grouped, _grouped, _layer])
         yield Program(role, *kind(draw, gpu.has_fp8 and draw.random() < 0.3, config))
+    for number in range(RANDOM_WEIGHT_ONLY_PROGRAMS + HELD_OUT_WEIGHT_ONLY_PROGRAMS):
+        draw = random.Random(f"weight-only {number}")
+        role = "random" if number < RANDOM_WEIGHT_ONLY_PROGRAMS else "held out"
+        stands_in = role == "random" and gpu.capability == 90 and number % 5 == 0
+        yield Program(role, *_weight_only(draw, jg.Config(backend="mma") if stands_in else None))
+
+
+def _weight_only(draw: random.Random, config: jg.Config | None) -> tuple[Any, Any]:
+    format = draw.choice([*operands.PACKINGS, "fp8"])
+    hidden, width = (draw.choice(sizes) // 128 * 128 for sizes in (_HIDDEN, _WIDTHS))
+
+    def weight(*shape: int) -> Any:
+        noise = jax.ShapeDtypeStruct(operands.NOISE.shape[1:], jnp.float32)
+        return jax.eval_shape(lambda noise: operands.weights(noise, shape, format), noise)
+
+    if draw.random() < 0.4:
+        n, k = draw.sample([hidden, width], 2)
+        m = _rows(draw, min(4096, _MAX_FLOPS / (2 * n * k)))
+        return functools.partial(jg.gemm, config=config), (_array((m, k)), weight(n, k))
+    width = min(width, 3072)
+    experts = draw.choice([e for e in _EXPERTS if e * hidden * width <= _MAX_WEIGHTS])
+    top_k = min(draw.choice([2, 4, 8]), experts // 4)
+    tokens = _rows(draw, min(8192, _MAX_FLOPS / (4 * top_k * hidden * width)))
+
+    def layer(x: Any, weights: Any, *frozen: Any) -> Any:
+        def forward(x: Any, weights: Any) -> jax.Array:
+            ids = jnp.zeros(weights.shape, jnp.int32)
+            return jg.moe(x, frozen[0], frozen[1], ids, weights, fp8=False, config=config)
+
+        return (_with_gradients(forward) if tokens >= 1024 else forward)(x, weights)
+
+    frozen = weight(experts, 2 * width, hidden), weight(experts, hidden, width)
+    return layer, (_array((tokens, hidden)), _array((tokens, top_k)), *frozen)
 
 
 def _dense(draw: random.Random, fp8: bool, config: jg.Config | None) -> tuple[Any, Any]:
