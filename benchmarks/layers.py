@@ -14,8 +14,8 @@ from benchmarks.operands import LayerOperands
 from benchmarks.problems import swiglu
 
 
-def whole(o: LayerOperands, config: jg.Config | None = None) -> Array:
-    return jg.moe(o.x, o.w_gate_up, o.w_down, o.expert_ids, o.router_weights, config=config)
+def whole(o: LayerOperands, **keywords: Any) -> Array:
+    return jg.moe(o.x, o.w_gate_up, o.w_down, o.expert_ids, o.router_weights, **keywords)
 
 
 def from_parts(o: LayerOperands, config: jg.Config | None = None) -> Array:
@@ -43,8 +43,8 @@ def on_ragged_dot(o: LayerOperands) -> Array:
     ids = o.expert_ids.ravel()
     order = jnp.argsort(ids)
     sizes = jnp.bincount(ids, length=len(o.w_down))
-    gate_anlora_up = jax.lax.ragged_dot(o.x[order // o.expert_ids.shape[1]], o.w_gate_up, sizes)
-    y = jax.lax.ragged_dot(swiglu(gate_anlora_up).astype(o.x.dtype), o.w_down, sizes)
+    gate_up = jax.lax.ragged_dot(o.x[order // o.expert_ids.shape[1]], o.w_gate_up, sizes)
+    y = jax.lax.ragged_dot(swiglu(gate_up).astype(o.x.dtype), o.w_down, sizes)
     rows = jnp.argsort(order).reshape(o.expert_ids.shape)
     return (y[rows] * o.router_weights[..., None]).sum(axis=1).astype(o.x.dtype)
 

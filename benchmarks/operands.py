@@ -74,6 +74,7 @@ class BackwardOperands(NamedTuple):
     x: Array
     w: Array
     dy: Array
+    group_sizes: Array | None
 
 
 class LayerOperands(NamedTuple):
@@ -136,11 +137,11 @@ class FrozenInputs:
 
 @dataclasses.dataclass(frozen=True)
 class BackwardInputs:
-    shape: Dense
+    shape: Dense | Grouped
 
     def build(self, noise: Array) -> BackwardOperands:
-        x, w, *_ = GemmInputs(self.shape).build(noise)
-        return BackwardOperands(x, w, dy=_normal(noise[2], (*x.shape[:-1], self.shape.n)))
+        x, w, _, sizes = GemmInputs(self.shape).build(noise)
+        return BackwardOperands(x, w, _normal(noise[2], (*x.shape[:-1], self.shape.n)), sizes)
 
 
 @dataclasses.dataclass(frozen=True)

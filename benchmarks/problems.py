@@ -141,13 +141,47 @@ class Backward:
         return o.x, o.w
 
     def error(self, o: operands.BackwardOperands, result: tuple[Array, Array]) -> Array:
-        x, w, dy = map(dequantized, o)
+        x, w, dy = map(dequantized, (o.x, o.w, o.dy))
         errors = []
         for actual, left, right in zip(result, (dy, dy.mT), (w, x), strict=True):
             rows = _spread(actual.shape[-2], _SAMPLED_ROWS)
             expected = _einsum("...ij,...jk->...ik", left[..., rows, :], right)
             errors.append(_worst_error(actual[..., rows, :], expected))
         return jnp.maximum(*errors)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingStep:
+    """A GEMM's result and both gradients, (y, dx, dw). With `fp8`, all three GEMMs run in FP8."""
+
+    inputs: operands.BackwardInputs
+    fp8: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return 6e-2 if self.fp8 else 1e-2
+
+    @property
+    def cost(self) -> Cost:
+        forward = Gemm(operands.GemmInputs(self.inputs.shape)).cost
+        return Cost(3 * forward.flops, 3 * forward.bytes, self.fp8)
+
+    def result_like(self, o: operands.BackwardOperands) -> Any:
+        return o.dy, o.x, o.w
+
+    def error(self, o: operands.BackwardOperands, result: tuple[Array, Array, Array]) -> Array:
+        shape, (x, w, dy, sizes), (y, dx, dw) = self.inputs.shape, o, result
+        forward = Gemm(operands.GemmInputs(shape))
+        errors = [forward.error(operands.GemmOperands(x, w, jnp.zeros(shape.n), sizes), y)]
+        if isinstance(shape, Grouped):
+            assert sizes is not None
+            dgrad = InputGradient(operands.FrozenInputs(shape))
+            wgrad = WeightGradient(operands.GradientInputs(shape))
+            errors.append(dgrad.error(operands.FrozenOperands(dy, w, sizes), dx))
+            errors.append(wgrad.error(operands.GradientOperands(x, dy, sizes), dw))
+        else:
+            errors.append(Backward(self.inputs).error(o, (dx, dw)))
+        return jnp.stack(errors).max()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,9 +224,12 @@ class MoE:
 
     inputs: operands.LayerInputs
     trained: tuple[str, ...] = ()
+    fp8: bool = False  # Every GEMM runs in FP8, from 16-bit weights.
 
     @property
     def tolerance(self) -> float:
+        if self.fp8:
+            return 1.2e-1
         return 1e-1 if self.inputs.w_format == "fp8" else 2e-2
 
     @property
@@ -205,7 +242,8 @@ class MoE:
             operands.weight_bytes(used * per_expert, w_format) + 4 * shape.tokens * shape.hidden
         )
         passes = 1 + ("x" in self.trained) + ("w_down" in self.trained)
-        return Cost(passes * 2 * shape.m * per_expert, passes * traffic, w_format == "fp8")
+        fp8 = self.fp8 or w_format == "fp8"
+        return Cost(passes * 2 * shape.m * per_expert, passes * traffic, fp8)
 
     def result_like(self, o: operands.LayerOperands) -> Any:
         return (o.x, *(getattr(o, name) for name in self.trained)) if self.trained else o.x
@@ -291,7 +329,9 @@ class Quantize:
         return _worst_error(dequantized(result), dequantized(a))
 
 
-Problem = Gemm | WeightGradient | InputGradient | Backward | GatedStep | MoE | Quantize
+Problem = (
+    Gemm | WeightGradient | InputGradient | Backward | TrainingStep | GatedStep | MoE | Quantize
+)
 
 
 def swiglu(gate_and_up: Array) -> Array:

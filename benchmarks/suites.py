@@ -144,6 +144,18 @@ def _fp8_grouped(shape: Grouped) -> list[Contender]:
     ]
 
 
+def _fp8_training(shape: Dense | Grouped | Layer) -> list[Contender]:
+    def entrant(name: str, fp8: bool, **roles: Any) -> Contender:
+        if isinstance(shape, Layer):
+            step = layers.with_gradients(functools.partial(layers.whole, fp8=fp8), _ALL_TRAINED)
+            layer = problems.MoE(LayerInputs(shape), _ALL_TRAINED, fp8)
+            return Contender(name, layer, step, **roles)
+        problem = problems.TrainingStep(operands.BackwardInputs(shape), fp8)
+        return Contender(name, problem, functools.partial(_training_step, fp8), **roles)
+
+    return [entrant("ours", fp8=True, versus=(("ours-bf16",),)), entrant("ours-bf16", fp8=False)]
+
+
 def _epilogue(shape: Dense | Grouped) -> list[Contender]:
     identity = problems.Gemm(GemmInputs(shape))
 
@@ -280,6 +292,7 @@ SUITES: dict[str, tuple[Any, Callable[..., list[Contender]]]] = {
     "grouped-wgrad": (Grouped, _weight_gradient),
     "fp8": (Dense, _fp8),
     "fp8-grouped": (Grouped, _fp8_grouped),
+    "fp8-train": (Dense | Grouped | Layer, _fp8_training),
     "epilogue": (Dense | Grouped, _epilogue),
     "glu-grad": (Grouped, _glu_gradient),
     "quantize": (Matrix, _quantize),
@@ -351,6 +364,17 @@ def _gemm(problem: problems.Gemm, o: GemmOperands, config: jg.Config | None = No
         return fp8_gemm(o.x, o.w, **keywords)
     gemm = jg.gemm if o.group_sizes is None else jg.grouped_gemm
     return gemm(o.x, o.w, w_layout=problem.inputs.w_layout, **keywords)
+
+
+def _training_step(fp8: bool, o: BackwardOperands, **keywords: Any) -> tuple[Array, ...]:
+    gemm: Callable[..., Array] = jg.fp8_gemm if fp8 else jg.gemm
+    if o.group_sizes is not None:
+        gemm = jg.grouped_fp8_gemm if fp8 else jg.grouped_gemm
+        keywords.update(group_sizes=o.group_sizes)
+    if fp8:
+        keywords.update(fp8_gradients=True)
+    y, pull_back = jax.vjp(functools.partial(gemm, **keywords), o.x, o.w)
+    return y, *pull_back(o.dy)
 
 
 def _input_gradient(o: FrozenOperands, config: jg.Config | None = None) -> Array:
