@@ -1,4 +1,7 @@
-"""Draws a run's speed over its peers: a dot for each case, and a bar for each suite's mean."""
+"""Draws a run's speed over its peers: a dot for each case, and a bar for each suite's mean.
+
+Given the JSON of `examples/moe_fp8_training.py`, it draws the loss curves instead.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
+
+_SMOOTHED_STEPS = 10
 
 
 def speedups(run: dict[str, Any]) -> dict[str, list[float]]:
@@ -29,7 +35,7 @@ def speedups(run: dict[str, Any]) -> dict[str, list[float]]:
     return found
 
 
-def draw(run: dict[str, Any], path: Path) -> None:
+def _speed_figure(run: dict[str, Any]) -> Figure:
     suites = speedups(run)
     if not suites:
         raise ValueError("the run timed ours beside no peer")
@@ -44,6 +50,26 @@ def draw(run: dict[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     axes.use_sticky_edges = False
     axes.set_xlabel(f"The peer's time over ours, on {run['device']}")
+    return figure
+
+
+def _loss_figure(run: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    styles = {"color": "#9ecae1", "linewidth": 3.5}, {"color": "#08519c", "linewidth": 1}
+    for (name, own), style in zip(run["runs"].items(), styles, strict=True):
+        window = min(_SMOOTHED_STEPS, len(own["losses"]))
+        means = np.convolve(own["losses"], np.ones(window) / window, "valid")
+        label = f"{name}: ends at {own['final_loss']:.3f}, held out {own['held_out_loss']:.3f}"
+        axes.plot(window + np.arange(len(means)), means, label=label, **style)
+    axes.set_xlabel(f"Training step, on {run['device']}")
+    axes.set_ylabel(f"Nats per byte, mean of {window} steps")
+    axes.legend()
+    return figure
+
+
+def draw(run: dict[str, Any], path: Path) -> None:
+    figure = _loss_figure(run) if "runs" in run else _speed_figure(run)
     # Text stays text, and the same run gives the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jax_gemm"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
@@ -51,7 +77,9 @@ def draw(run: dict[str, Any], path: Path) -> None:
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("run", type=Path, help="the JSON file that `python -m benchmarks` wrote")
+    parser.add_argument(
+        "run", type=Path, help="the JSON of `python -m benchmarks`, or the example's"
+    )
     parser.add_argument("chart", type=Path, help="the SVG or PNG file to write")
     options = parser.parse_args(argv)
     try:

@@ -1,6 +1,7 @@
 """A small Flax NNX language model with MoE layers, trained beside a twin in stock JAX.
 
-`python examples/moe_language_model.py` runs it, given flax and optax.
+`python examples/moe_language_model.py` runs it, given flax and optax. `moe_fp8_training.py` trains
+a larger one on real text, in FP8.
 """
 
 from __future__ import annotations
@@ -33,15 +34,15 @@ def stock_moe(x: Array, w_gate_up: Array, w_down: Array, ids: Array, weights: Ar
 class Block(nnx.Module):
     """Causal attention, then experts. Parameters are float32, and the experts run in bfloat16."""
 
-    def __init__(self, experts: Experts, rngs: nnx.Rngs) -> None:
+    def __init__(self, experts: Experts, hidden: int, width: int, rngs: nnx.Rngs) -> None:
         initial = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2, batch_axis=0)
         self.experts = experts
-        self.attention_norm = nnx.RMSNorm(HIDDEN, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(4, HIDDEN, decode=False, rngs=rngs)
-        self.experts_norm = nnx.RMSNorm(HIDDEN, rngs=rngs)
-        self.router = nnx.Linear(HIDDEN, EXPERTS, use_bias=False, rngs=rngs)
-        self.w_gate_up = nnx.Param(initial(rngs.params(), (EXPERTS, 2 * WIDTH, HIDDEN)))
-        self.w_down = nnx.Param(initial(rngs.params(), (EXPERTS, HIDDEN, WIDTH)))
+        self.attention_norm = nnx.RMSNorm(hidden, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(4, hidden, decode=False, rngs=rngs)
+        self.experts_norm = nnx.RMSNorm(hidden, rngs=rngs)
+        self.router = nnx.Linear(hidden, EXPERTS, use_bias=False, rngs=rngs)
+        self.w_gate_up = nnx.Param(initial(rngs.params(), (EXPERTS, 2 * width, hidden)))
+        self.w_down = nnx.Param(initial(rngs.params(), (EXPERTS, hidden, width)))
 
     def __call__(self, x: Array) -> Array:
         x += self.attention(self.attention_norm(x), mask=nnx.make_causal_mask(x[..., 0]))
@@ -54,7 +55,7 @@ class Block(nnx.Module):
 class Model(nnx.Module):
     def __init__(self, experts: Experts, depth: int, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(VOCABULARY, HIDDEN, rngs=rngs)
-        self.blocks = nnx.Sequential(*(Block(experts, rngs) for _ in range(depth)))
+        self.blocks = nnx.Sequential(*(Block(experts, HIDDEN, WIDTH, rngs) for _ in range(depth)))
         self.norm = nnx.RMSNorm(HIDDEN, rngs=rngs)
 
     def __call__(self, tokens: Array) -> Array:

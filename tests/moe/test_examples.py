@@ -1,5 +1,7 @@
 """The examples of `moe` run, and match their references."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -20,6 +22,41 @@ def test_a_language_model_learns_as_its_twin_does():
     ours, twin = example("moe_language_model").main(depth=1, steps=40)
     assert ours[-1] < 0.7 * ours[0]
     np.testing.assert_allclose(ours, twin, rtol=1e-2)
+
+
+@pytest.mark.long
+@pytest.mark.flax
+def test_a_model_of_text_learns_in_fp8_as_in_bfloat16(tmp_path):
+    pytest.importorskip("optax")
+    path, sizes = tmp_path / "losses.json", ["--depth=1", "--hidden=32", "--batch=1"]
+    example("moe_fp8_training").main(["--steps=20", *sizes, f"--output={path}"])
+    twin, in_fp8 = json.loads(path.read_text())["runs"].values()
+    assert in_fp8["losses"] != twin["losses"]
+    assert in_fp8["held_out_loss"] < 0.95 * in_fp8["losses"][0]
+    np.testing.assert_allclose(in_fp8["losses"], twin["losses"], rtol=2e-2)
+
+
+@pytest.mark.flax
+def test_a_model_of_text_traces_in_fp8():
+    pytest.importorskip("optax")
+    from flax import nnx
+
+    own = example("moe_fp8_training")
+    model = nnx.eval_shape(lambda: own.ByteModel(own.LAYERS["FP8"], 1, 32, nnx.Rngs(0)))
+    texts = own.batches(own.python_documentation(), steps=3, batch=1)
+    traced = jax.jit(own.train, static_argnums=0).trace(*nnx.split(model), *texts)
+    assert [result.shape for result in traced.out_info] == [(3,), ()]
+    assert "f8_e4m3fn" in str(traced.jaxpr)
+
+
+@pytest.mark.flax
+def test_held_out_text_is_never_trained_on():
+    pytest.importorskip("optax")
+    batches = example("moe_fp8_training").batches
+    training, held_out = batches(np.random.default_rng(0).bytes(10_000), steps=100, batch=2)
+    assert not {bytes(row) for row in training[:, 0]} & {bytes(row) for row in held_out[:, 0]}
+    with pytest.raises(ValueError, match="at least 2,580 bytes"):
+        batches(b"Too short.", steps=1, batch=2)
 
 
 @pytest.mark.parametrize("width", [256, 160])
