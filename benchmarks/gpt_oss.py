@@ -57,7 +57,7 @@ def decode(layers: Layers, h: Array) -> Array:
     def block(h: Array, own: Layers) -> tuple[Array, None]:
         x = (h * lax.rsqrt(jnp.square(h).mean(-1, keepdims=True))).astype(jnp.bfloat16)
         logits, ids = lax.top_k(jg.gemm(x, own.router, out_dtype=jnp.float32), TOP_K)
-        biases = {"gate_up_bias": own.gate_up_bias, "down_bias": own.down_bias}
+        biases: dict[str, Any] = {"gate_up_bias": own.gate_up_bias, "down_bias": own.down_bias}
         weights = jax.nn.softmax(logits)
         y = jg.moe(x, own.gate_up, own.down, ids, weights, glu=_clamped_swiglu, **biases)
         return h + y, None

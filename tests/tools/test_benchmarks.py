@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_gemm as jg
-from benchmarks import cases, operands, report, runner, suites, timing
+from benchmarks import cases, gpt_oss, operands, report, runner, suites, timing
 from benchmarks.__main__ import main
 from benchmarks.problems import Cost, Gemm
 from benchmarks.results import H100, CaseResult, Outcome
@@ -103,6 +103,33 @@ def test_the_training_check_sees_every_gradient():
         assert error(link, wrong) > problem.tolerance
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("like", ["dense", "grouped"])
+def test_the_fp8_training_check_sees_the_result_and_both_gradients(like):
+    ours, _ = suites.contenders(dataclasses.replace(SMALL[like], suite="fp8-train"))
+    problem, error = ours.problem, jax.jit(ours.problem.error)
+    link = jax.jit(problem.inputs.build)(operands.noise(0))
+    right = jax.jit(ours.function)(link)
+    assert 1e-2 < error(link, right) < problem.tolerance  # bfloat16 would be closer.
+    for index in range(3):
+        wrong = tuple(a * 1.1 if i == index else a for i, a in enumerate(right))
+        assert error(link, wrong) > problem.tolerance
+
+
+@pytest.mark.parametrize("like", ["dense", "moe"])
+def test_training_in_fp8_runs_beside_bfloat16(like):
+    entrants = suites.contenders(dataclasses.replace(SMALL[like], suite="fp8-train"))
+    for contender, fp8 in zip(entrants, (True, False), strict=True):
+        link = jax.eval_shape(contender.problem.inputs.build, operands.NOISE)
+        assert ("f8_e4m3fn" in str(jax.make_jaxpr(contender.function)(link))) == fp8
+        assert contender.problem.cost.fp8 == fp8
+
+
+def test_gpt_oss_decodes(capsys):
+    gpt_oss.main(["--layers=2", "--experts=4", "--hidden=64", "--repeats=1", "--tokens=2"])
+    assert "A step of 2: " in capsys.readouterr().out
+
+
 def test_the_default_cases_cover_every_suite_and_spare_ragged_dot_the_large_ones():
     lineups = {case: [c.name for c in suites.contenders(case)] for case in cases.load()}
     assert {case.suite for case in lineups} == set(suites.SUITES)
@@ -161,6 +188,15 @@ def test_the_table_compares_with_the_best_peer():
         "| third | 4.0 | 1.0 |  |  | 205 | 25% |",
         "| geometric mean |  |  |  | **4.000** (2 of 3) |  | **25%** |",
     ]
+
+
+def test_both_loss_curves_are_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import chart
+
+    own = {"losses": [3.0, 2.0, 1.0] * 4, "final_loss": 2.0, "held_out_loss": 2.5}
+    chart.draw({"device": "cpu", "runs": {"bfloat16": own, "FP8": own}}, tmp_path / "loss.svg")
+    assert (tmp_path / "loss.svg").read_text().count("ends at 2.000, held out 2.500") == 2
 
 
 def timeline(names):
