@@ -56,12 +56,12 @@ def _speed_figure(run: dict[str, Any]) -> Figure:
 def _loss_figure(run: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    styles = {"color": "#9ecae1", "linewidth": 3.5}, {"color": "#08519c", "linewidth": 1}
-    for (name, own), style in zip(run["runs"].items(), styles, strict=True):
+    styles = ("#9ecae1", 3.5), ("#08519c", 1)
+    for (name, own), (color, width) in zip(run["runs"].items(), styles, strict=True):
         window = min(_SMOOTHED_STEPS, len(own["losses"]))
         means = np.convolve(own["losses"], np.ones(window) / window, "valid")
         label = f"{name}: ends at {own['final_loss']:.3f}, held out {own['held_out_loss']:.3f}"
-        axes.plot(window + np.arange(len(means)), means, label=label, **style)
+        axes.plot(window + np.arange(len(means)), means, label=label, color=color, linewidth=width)
     axes.set_xlabel(f"Training step, on {run['device']}")
     axes.set_ylabel(f"Nats per byte, mean of {window} steps")
     axes.legend()
