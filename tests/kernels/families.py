@@ -132,6 +132,7 @@ FAMILIES = {
     "sm90-fp8-wgrad-no-ids": _sm90((128, 128, 128), fp8_wgrad, ids=None, cluster=(1, 2)),
     "sm90-fp8-quantizing": _sm90((128, 256, 128), quantizing, 128),
     "mma-dense": _mma(_SQUARE, dense, batch=(7,)),
+    "mma-dense-large-warp-tiles": _mma(_SQUARE, dense, layout="kn", ctas_per_sm=2),
     "mma-dense-kn": _mma((64, 128, 128), dense, layout="kn", dtype=np.float16, out=F32, stages=2),
     "mma-decode": _mma((16, 64, 128), dense, 13, swap_ab=True, split_k=3, ctas_per_sm=2),
     "mma-decode-pdl": _mma((8, 16, 256), dense, 5, swap_ab=True, pdl=True),
@@ -163,7 +164,7 @@ FAMILIES = {
 _F16, _KN = {"dtype": np.dtype(np.float16)}, {"layout": "kn"}
 # The tile, the job, its format, and options. Each of the four ways to read w is here on each
 # mainloop, and each of the three ways to scale.
-WEIGHT_ONLY = {
+_WEIGHT_ONLY = {
     "sm90-int4": (_TALL, decoding.dense, "int4", {"cluster": (1, 2)}),
     "sm90-int4-decode": ((8, 128, 512), decoding.dense, "int4 with zeros", {"m": 5, "split_k": 2}),
     "sm90-int4-odd-groups": (
@@ -172,14 +173,15 @@ WEIGHT_ONLY = {
         ("int4", 96),
         {"m": 13, "ctas_per_sm": 3, **_F16},
     ),
-    "sm90-mxfp4": ((32, 128, 128), decoding.grouped, "mxfp4", {"gathered": True, "ctas_per_sm": 2}),
+    "sm90-mxfp4": ((16, 64, 128), decoding.grouped, "mxfp4", {"gathered": True, "ctas_per_sm": 2}),
+    "sm90-mxfp4-few-rows": ((32, 256, 256), decoding.dense, "mxfp4", {"m": 11}),
     "sm90-mxfp4-halves": (_WIDE, decoding.gated, "mxfp4", {"is_pair": True}),
     "sm90-nvfp4-gated": ((16, 128, 256), decoding.gated, "nvfp4", {"split_k": 2}),
     "sm90-nvfp4-exchanged": (_TALL, decoding.gated, "nvfp4", {"is_pair": True}),
     "sm90-nvfp4-dgrad": (_TALL, decoding.grouped, "nvfp4", _KN),
     "sm90-int4-terms": (_WIDE, decoding.pair_of_terms, "int4 with zeros", {}),
     "sm90-mxfp4-row-sums": ((128, 128, 128), decoding.row_sums, "mxfp4", {}),
-    "sm90-e4m3": (_SQUARE, decoding.gated, "fp8", {"ping_pong": True}),
+    "sm90-e4m3": (_SQUARE, decoding.gated, "fp8", {}),
     "sm90-e4m3-columns": ((64, 64, 128), decoding.dense, ("fp8", (64, 1)), {"sizes": (200, 300)}),
     "sm90-e4m3-dgrad": (_TALL, decoding.grouped, "mxfp8", {"sizes": (1001, 333), **_KN}),
     "mma-int4": (_SQUARE, decoding.grouped, "int4 with zeros", {}),
@@ -191,5 +193,5 @@ WEIGHT_ONLY = {
 }
 FAMILIES |= {
     name: _family(name.split("-")[0], tile, job, format, swap_ab=True, **options)
-    for name, (tile, job, format, options) in WEIGHT_ONLY.items()
+    for name, (tile, job, format, options) in _WEIGHT_ONLY.items()
 }

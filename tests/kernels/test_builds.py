@@ -11,7 +11,7 @@ from support.inputs import block_scaled, normal
 from jax_gemm._src.api.weights import as_operand
 from jax_gemm._src.backends import cuda
 from kernels.building import build
-from kernels.families import FAMILIES, WEIGHT_ONLY
+from kernels.families import FAMILIES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
@@ -39,7 +39,7 @@ def test_gemm(name, arch):
     kernel.assert_waits_before_global_memory()
 
     if family.config.backend == "sm90":
-        unscaled = "HMMA" if name in WEIGHT_ONLY and family.config.tile[0] <= 32 else "HGMMA"
+        unscaled = "HMMA" if name in ("sm90-int4-decode", "sm90-mxfp4-few-rows") else "HGMMA"
         expected = {"QGMMA" if family.needs_fp8 else unscaled, "UTMALDG"}
     else:
         # Elsewhere FP8 mma.sync becomes conversions and 16-bit MMAs.

@@ -87,6 +87,7 @@ def kernel(**changes):
 
 def as_grouped(parts):
     parts["name"] = "jax_gemm_grouped"
+    parts["skips_unrouted"] = np.bool_(False)
     del parts["experts"]
 
 
@@ -122,7 +123,7 @@ REFUSALS = {
     "few values": ("quantize", result((47, 128), jnp.float8_e4m3fn), "48 rows of 128"),
     "a's dtype": ("quantize", argument(0, lambda a: a.astype(float)), r"a \(.*must have type"),
     "more ids": ("route", argument(0, lambda ids: jnp.tile(ids, 2)), r"pairs \(.*1 rows of 96"),
-    "much padding": ("batched", field("padding", np.int32(8)), "padding is out of range"),
+    "much padding": ("batched", field("padding", np.int32(16)), "padding is out of range"),
     "x in place": ("square", field("aliases", {0: 0}), r"result \(.*overlaps x"),
     "a residual in place": ("residual", field("aliases", {2: 0}), "overlaps an epilogue operand"),
     "ids in place": ("route", field("aliases", {0: 3}), r"rows \(.*overlaps expert_ids"),

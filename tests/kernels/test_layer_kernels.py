@@ -1,5 +1,6 @@
 """The routing, combining and quantising kernels, against NumPy."""
 
+import jax
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
@@ -50,6 +51,21 @@ def test_combine_skips_pairs_with_no_row(dtype, out_dtype, top_k, hidden, weight
     assert_close(combined, np.einsum("tj,tjh->th", weights * has_row, f64(y)[rows % 90]))
 
 
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32])
+def test_combine_gives_a_token_the_same_bits_among_many(dtype):
+    """Many tokens take a kernel whose threads each have several chunks."""
+    y, rows = normal((90, 1096), dtype), np.random.default_rng(0).integers(-200, 99, (4000, 35))
+    rows, weights = rows.astype(np.int32), normal(rows.shape, np.float32)
+
+    def few_and_many(y, rows, weights):
+        return [cuda.combine(y, rows[:end], weights[:end], y.dtype) for end in (50, None)]
+
+    few, many = run(few_and_many, y, rows, weights)
+    assert_same_bits(many[:50], few)
+    shares = np.einsum("tj,tjr->tr", f64(weights), rows[..., None] == np.arange(90))
+    assert_close(many, shares @ f64(y))
+
+
 @pytest.mark.parametrize(
     ("dtype", "block"),
     [(bfloat16, (1, 128)), (np.float16, (1, 64)), (np.float32, (128, 128)), (bfloat16, (64, 128))],
@@ -57,7 +73,7 @@ def test_combine_skips_pairs_with_no_row(dtype, out_dtype, top_k, hidden, weight
 def test_quantize_rounds_as_float32_division_does(dtype, block):
     a = normal((3, 300, 1003), dtype, scale=5)
     a[0, :128, :128] = 0
-    values, scales = run(lambda a: cuda.quantize(a, block), a)
+    values, scales = jax.tree.leaves(run(lambda a: cuda.quantize(a, block), a))
 
     amax = np.abs(a.astype(np.float32))
     for axis, step in zip((1, 2), block, strict=True):

@@ -120,4 +120,5 @@ def test_quantising_a_sharded_weight(quantize):
         assert jax.tree.map(lambda a: jax.typeof(a).sharding.spec, found) == found.partition_specs(
             spec
         )
-    np.testing.assert_array_equal(f64(found), f64(quantize(w)))
+    with jax.default_device(jax.devices("cpu")[0]):  # A GPU divides less exactly.
+        np.testing.assert_array_equal(f64(found), f64(quantize(w)))

@@ -1,4 +1,4 @@
-// Turns a pair of decoded codes into a pair of weights in x's type, with one rounding.
+// Turns a pair of decoded codes into a pair of weights in x's type.
 #pragma once
 
 #include "decoding/codes.cuh"
@@ -15,14 +15,14 @@ class PairScales {
   using Codes = Decoder<Traits::kWFormat.code, kElement>;
 
   // How to multiply, from the cheapest way. Rounding a scale to x's type would add an error that a
-  // whole block shares, so a bfloat16 scale gets its remainder as a second term.
-  enum class Method { kExact, kTwoTerms, kFloat32 };
+  // whole block shares, so a bfloat16 scale gets its remainder as a second term. Only a gradient,
+  // whose bound is wider, has a multiplier here, and it leaves no time for that term.
+  enum class Method { kOneTerm, kTwoTerms, kFloat32 };
   static constexpr bool kIsBf16 = kElement == Type::kBF16;
   static constexpr bool kScaleIsExact =
-      !Stage::kHasMultiplier &&
-      (kScale == kElement || kScale == Type::kE4M3 || (kScale == Type::kU8 && kIsBf16));
+      kScale == kElement || kScale == Type::kE4M3 || (kScale == Type::kU8 && kIsBf16);
   static constexpr Method kMethod = Codes::kType != kElement ? Method::kFloat32
-                                    : kScaleIsExact          ? Method::kExact
+                                    : kScaleIsExact          ? Method::kOneTerm
                                     : kIsBf16                ? Method::kTwoTerms
                                                              : Method::kFloat32;
 
@@ -37,9 +37,9 @@ class PairScales {
     if constexpr (Stage::kHasMultiplier) {
       wide_[0] *= stage.multiplier(low), wide_[1] *= stage.multiplier(high);
     }
-    if constexpr (kMethod == Method::kExact && kScale == kElement) {
+    if constexpr (kMethod == Method::kOneTerm && kScale == kElement) {
       rounded_ = bits[0] + (bits[1] << 16);
-    } else if constexpr (kMethod == Method::kExact && kScale == Type::kU8) {
+    } else if constexpr (kMethod == Method::kOneTerm && kScale == Type::kU8) {
       // As in `widen`, for both at once.
       rounded_ = ptx::max_bf16_pairs((bits[0] << 7) + (bits[1] << 23), ptx::in_both_halves(0x40));
       rounded_ = ptx::fma_pairs<kElement>(rounded_, 0, rounded_);
@@ -62,7 +62,7 @@ class PairScales {
 
   JG_DEVICE uint32_t apply(uint32_t pair) const {
     if constexpr (Codes::kTakesZeros) pair = ptx::add_pairs<Codes::kType>(pair, offset_);
-    if constexpr (kMethod == Method::kExact) {
+    if constexpr (kMethod == Method::kOneTerm) {
       return ptx::multiply_pairs<kElement>(pair, rounded_);
     } else if constexpr (kMethod == Method::kTwoTerms) {
       return ptx::fma_pairs<kElement>(pair, rounded_,

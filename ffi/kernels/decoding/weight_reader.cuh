@@ -59,25 +59,13 @@ class WeightReader {
       return Scales(stage, Stage::index(origin, Coord::lane_a(), step * 16, 0),
                     Stage::index(origin, Coord::lane_a() + 8, step * 16, 0));
     };
-#ifdef FLIPPRE
-    if constexpr (Traits::kUsesMmaSync) {
-#else
-    if constexpr (!Traits::kUsesMmaSync) {
-#endif
-      constexpr int kSteps = Traits::kTileK / 16, kRunSteps = Stage::kRunSteps;
-      if (step == 0) next_words_ = load_words(0), next_by_row_ = load_scales(0);
-      if (step % 4 == 0) words_ = next_words_;
-      if (step % 4 == 0 && step + 4 < kSteps) next_words_ = load_words(step + 4);
-      if (step % kRunSteps == 0) by_row_ = next_by_row_;
-      if (step % kRunSteps == max(kRunSteps - 4, 0) && step / kRunSteps + 1 < kSteps / kRunSteps)
-        next_by_row_ = load_scales((step / kRunSteps + 1) * kRunSteps);
-    } else {
-      if (step % 4 == 0) words_ = load_words(step);
-      if (step % Stage::kRunSteps == 0) by_row_ = load_scales(step);
-    }
+    // ptxas moves no load up past a wgmma's wait, so there they run four steps ahead.
+    constexpr int kAhead = Traits::kUsesTma && !Traits::kUsesMmaSync ? 4 : 0;
+    words_.template advance<4, kAhead>(step, load_words);
+    by_row_.template advance<Stage::kRunSteps, kAhead>(step, load_scales);
     const auto pair = [&](int row, int nibble) {
-      const uint32_t words[4] = {words_.x, words_.y, words_.z, words_.w};
-      return by_row_.broadcast(row).apply(Codes::pair(words[step % 4 / 2 * 2 + row], nibble));
+      const uint32_t words[4] = {words_.now.x, words_.now.y, words_.now.z, words_.now.w};
+      return by_row_.now.broadcast(row).apply(Codes::pair(words[step % 4 / 2 * 2 + row], nibble));
     };
     const int first = step % 2 * 2;
     return {pair(0, first), pair(1, first), pair(0, first + 1), pair(1, first + 1)};
@@ -130,9 +118,10 @@ class WeightReader {
 
   // One chunk of a step's first and second 8 stored rows.
   JG_DEVICE uint2 load_transposed(uint32_t tile_smem, int chunk, int step) {
-    if (step % 2) return {words_.z, words_.w};
-    words_ = ptx::ldmatrix<true>(tile_smem + W::chunk_offset(step * 16, lane_index(), chunk));
-    return {words_.x, words_.y};
+    words_.template advance<2, 0>(step, [&](int first) {
+      return ptx::ldmatrix<true>(tile_smem + W::chunk_offset(first * 16, lane_index(), chunk));
+    });
+    return step % 2 ? uint2{words_.now.z, words_.now.w} : uint2{words_.now.x, words_.now.y};
   }
 
   // Row r is element r % 2 of the lanes with lane_a = r / 2.
@@ -168,8 +157,23 @@ class WeightReader {
     }
   }
 
-  uint4 words_, next_words_;
-  Scales by_row_, next_by_row_;
+  // A value that serves a run of steps.
+  template <class Value>
+  struct Loaded {
+    Value now, next;
+
+    // Calls load(first step) for each run of kSteps in the stage, up to kAhead steps early.
+    template <int kSteps, int kAhead, class Load>
+    JG_DEVICE void advance(int step, Load load) {
+      if (step % kSteps == 0) now = step == 0 || kAhead == 0 ? load(step) : next;
+      const int following = (step / kSteps + 1) * kSteps;
+      const bool is_due = kAhead > 0 && following - step == min(kAhead, kSteps);
+      if (is_due && following < Traits::kTileK / 16) next = load(following);
+    }
+  };
+
+  Loaded<uint4> words_;
+  Loaded<Scales> by_row_;
 };
 
 // What the mainloops use of it when w is not quantised.

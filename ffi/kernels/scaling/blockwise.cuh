@@ -6,7 +6,6 @@
 #include "kernel_traits.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/memory.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace jax_gemm {
 
@@ -100,6 +99,8 @@ class ScalePipelineState {
 template <class Traits, int kFragmentsB>
 class Promotion {
  public:
+  Promotion() = default;
+
   JG_DEVICE Promotion(const StageScales<Traits>& scales, int k_block, WarpCoord<Traits> coord,
                       int a, int first_b) {
 #pragma unroll
@@ -112,26 +113,17 @@ class Promotion {
                                                         coord.lane_b() + i);
       }
     }
-#ifdef PRODUCTS
-#pragma unroll
-    for (int i = 0; i < kFragmentsB * 4; ++i) both_[i] = a_[i % 4 / 2] * b_[i / 4][i % 2];
-    ptx::pin_registers<kFragmentsB * 4>(both_);
-#endif
   }
 
   JG_DEVICE void add(float* total, const float* partial) const {
 #pragma unroll
     for (int i = 0; i < kFragmentsB * 4; ++i) {
-#ifdef PRODUCTS
-      total[i] = fmaf(both_[i], partial[i], total[i]);
-#else
       total[i] = fmaf(a_[i % 4 / 2] * b_[i / 4][i % 2], partial[i], total[i]);
-#endif
     }
   }
 
  private:
-  float a_[2], b_[kFragmentsB][2], both_[kFragmentsB * 4];
+  float a_[2], b_[kFragmentsB][2];
 };
 
 }  // namespace jax_gemm

@@ -150,10 +150,8 @@ class WarpgroupMma {
       static_switch<1, kShapes>(shape, [&]<int kShape>() {
         weight_only_stage().template by_mma_sync<width_of(kShape)>(acc);
       });
-#ifndef NOFENCE
       // As in `with_next_stage`. A wgmma needs none: its completion shows that the reads are over.
       ptx::fence_async_proxy();
-#endif
       release(state_.stage);
     }
   }
@@ -186,6 +184,14 @@ class WarpgroupMma {
       const int block = i / kPartialsPerBlock, a = i % kPartialsPerBlock / kPieces;
       const int column = i % kPieces * kPiece;
       float partial[kPiece / 2];
+      Promotion<Traits, kPiece / 8> promotion;
+      const auto read_scales = [&] {
+        promotion = {scales_[scale_state_.stage(k_step)], scale_state_.block(k_step) + block,
+                     coord_, a, column / 8};
+      };
+      // A wgrad has a scale for each column, which are too many to read after the last wgmma.
+      constexpr bool kReadsScalesFirst = Traits::kKind == KernelKind::kGroupedWgrad;
+      if constexpr (kReadsScalesFirst) read_scales();
       ptx::pin_registers<kPiece / 2>(partial);
       ptx::wgmma_fence();
 #pragma unroll
@@ -200,9 +206,7 @@ class WarpgroupMma {
         // This returns at once, but stops the compiler from reading scales between the wgmmas.
         pipeline_.consumer_wait(state);
       }
-      const Promotion<Traits, kPiece / 8> promotion(scales_[scale_state_.stage(k_step)],
-                                                    scale_state_.block(k_step) + block, coord_, a,
-                                                    column / 8);
+      if constexpr (!kReadsScalesFirst) read_scales();
       ptx::wgmma_wait<0>();
       ptx::pin_registers<kPiece / 2>(partial);
       if (i == kPartials - 1) release(state.stage);

@@ -26,10 +26,8 @@ class WeightOnlyStage {
   // branch, or ptxas makes each wgmma wait for the last.
   template <int kRows, class Descriptor, class Callback>
   JG_DEVICE void by_wgmma(Accumulators& acc, Descriptor descriptor, Callback on_previous_done) {
-#ifndef DEPTH
-#define DEPTH (Traits::kFragmentsA * B::kMN <= 128 ? 2 : 1)
-#endif
-    constexpr int kPendingSteps = DEPTH;
+    // A step's registers are in use until it completes, so a large tile has room for fewer.
+    constexpr int kPendingSteps = Traits::kFragmentsA * B::kMN <= 128 ? 2 : 1;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       uint4 fragments[Traits::kFragmentsA];

@@ -291,11 +291,9 @@ class Gemm(Multilinear[GemmOperands]):
             x, w = straight_through.in_bfloat16(rest.x), tangent.astype(jnp.bfloat16)
             return bind(in_16_bits, rest._replace(x=Operand(x), w=Operand(w)))[0]
 
-        first, *rest = (
-            *(of_x(tangent) for tangent in jax.tree.leaves(tangents.x)),
-            *(of_w(tangent, operands) for tangent in jax.tree.leaves(tangents.w)),
-        )
-        return sum(rest, first)
+        terms = [of_x(tangent) for tangent in jax.tree.leaves(tangents.x)]
+        terms += [of_w(tangent, operands) for tangent in jax.tree.leaves(tangents.w)]
+        return sum(terms[1:], terms[0])
 
     def transpose(self, cotangents: list[Array], operands: GemmOperands) -> GemmOperands:
         if self.block and not self.is_gradient:

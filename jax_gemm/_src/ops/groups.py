@@ -83,8 +83,8 @@ class PerExpert(OnGroups[Operands]):
         groups = fold.groups(shape)
         if in_fp8:
             blocks = RowBlocks.of(groups, fold.count * rows)
-            a = backend.quantize_columns(a, blocks.index(a_rows))
-            b = backend.quantize_columns(b, blocks.index(b_rows))
+            a = backend.quantize_columns(a, blocks.rows_of(a_rows))
+            b = backend.quantize_columns(b, blocks.rows_of(b_rows))
             groups, a_rows, b_rows = blocks.groups, None, None
         result = backend.grouped_wgrad(
             a,

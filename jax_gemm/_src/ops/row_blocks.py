@@ -37,7 +37,7 @@ class RowBlocks(NamedTuple):
         index = jnp.where(source < end[:, None], source, padding[:, None])
         return cls(Groups(padded, groups.expert_ids), index.ravel())
 
-    def index(self, gather: Array | None) -> Array:
+    def rows_of(self, gather: Array | None) -> Array:
         """The rows of an array, if the unpadded ones are its rows `gather`."""
         if gather is None:
             return self.rows

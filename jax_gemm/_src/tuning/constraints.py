@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from jax_gemm._src.core.target import Target
 from jax_gemm._src.tuning.plan import (
+    LARGE_WARP_TILES,
     WARP_COLUMNS,
     Plan,
     can_store_by_tma,
@@ -112,7 +113,8 @@ def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
     )
     room = 192 if plan.backend == "sm90" and has_light_epilogue else 128
     if problem.w_format:
-        room = min(room, 160)  # Three steps of decoded fragments need the rest.
+        # Decoding needs the rest.
+        room = 8 if plan.backend == "sm90" and plan.ctas_per_sm > 1 else 128
     if problem.scale_block:
         # A scratch accumulator and the scales need registers too; more if each column has a scale.
         scale_per_column = plan.swap_ab or scale_run(plan, problem) < 16
@@ -120,9 +122,9 @@ def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
         room = 64 if scale_per_column and not problem.row_block else 128
     if problem.is_fp8_wgrad and plan.backend == "sm90":
         room = 80  # Its epilogue needs no others.
-    if plan.ctas_per_sm > 1 and plan.backend == "sm90":
-        room = min(room, 32 if plan.ctas_per_sm * plan.consumers == 2 else 16)
-    elif plan.ctas_per_sm > 1:
-        room = min(room, 128 // plan.ctas_per_sm)
+    if plan.ctas_per_sm > 1:
+        has_large_warp_tiles = (plan.mma_tile, plan.warp_layout) == LARGE_WARP_TILES
+        shares = plan.ctas_per_sm // 2 if has_large_warp_tiles else plan.ctas_per_sm
+        room = min(room, 32 if plan.backend == "sm90" else 128 // shares)
     if plan.accumulators > room:
         yield f"the tile needs {plan.accumulators} accumulators in each thread, and {room} fit"

@@ -64,14 +64,16 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
     mma = w.mma_cycles * either(w.is_wgmma, 1, c["mma_slowdown"])
     smem = (w.smem_bytes + w.loaded_bytes) * c["smem_byte"] + w.scaled_rows * c["scaled_row"]
     load = w.zero_rows * c["zero_row"] + w.straddling_bytes * c["straddling_byte"]
+    # Decoding competes with the tensor cores for the registers' ports, so their times partly add.
     decoding = w.decoding_instructions * c["decoding_instruction"]
+    decoding += w.decoded_wgmmas * c["decoded_wgmma"] + w.is_weight_only * mma * c["decoding_mma"]
     occupied = slowest(mma, smem, load, decoding)
     # A warpgroup does one thing at a time, so only a second one can hide its promotion.
     promotion = w.column_promotions * c["column_promotion"]
     serial = slowest(mma, w.smem_bytes * c["smem_byte"], sharpness=16) + promotion
     wgmma_latency = w.is_scaled * serial / w.overlapping_warpgroups
     latency = by_mainloop("stage") + either(w.is_wgmma, wgmma_latency, mma + smem)
-    latency += decoding / w.decoding_warps * c["decoding_latency"]
+    latency += decoding * (c["decoding_serial"] + c["decoding_latency"] / w.decoding_warps)
     latency = slowest(latency, c["load_latency"] / (w.stages - 1))
     latency *= 1 + w.is_narrow * c["narrow"]
     # A few warps cannot issue mma.sync as fast as the tensor cores take it.
@@ -101,13 +103,15 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
     memory = w.memory_cycles * (
         1
         + w.w_is_cached * c["cached_w"]
-        + w.short_runs * c["short_runs"]
+        + w.short_runs * either(w.is_weight_only, c["decoding_short_runs"], c["short_runs"])
         + w.megabytes_in_flight * c["megabyte_in_flight"]
     )
     l2 = steps * w.l2_bytes * c["l2_byte"]
 
     # What nothing overlaps.
-    ends = c["start"] + occupied * c["end_stages"] + w.multicasts * c["multicast"]
+    end_stages = either(w.is_weight_only, c["decoding_end_stages"], c["end_stages"])
+    ends = c["start"] + occupied * end_stages + w.multicasts * c["multicast"]
+    ends += w.is_weight_only * c["decoding_start"]
     ends += w.is_ragged * sm / w.waves * c["ragged_tail"]
     ends += w.split_k_launches**2 * c["split_k"] + w.split_k_bytes * c["split_k_byte"]
     return slowest(sm, memory, l2, power, sharpness=c["sharpness"]) + ends

@@ -75,7 +75,9 @@ def _streams_w(plan: Plan, problem: Problem) -> bool:
     """True where one short tile nearly always holds all the rows that meet a matrix of w."""
     # The gain is small beside the loss where a busy expert's tiles each fetch w from memory.
     rows = min(4 * problem.m / max(problem.groups, 1), problem.m)
-    return problem.x_k_major and problem.kind != "grouped_wgrad" and rows <= plan.tile[0] <= 64
+    # A quantised weight's rows are short, so neighbours share lines that L2 must keep for a while.
+    is_read_once = problem.x_k_major and problem.kind != "grouped_wgrad" and not problem.w_format
+    return is_read_once and rows <= plan.tile[0] <= 64
 
 
 def _tile_inputs(plan: Plan, problem: Problem) -> int:
@@ -93,7 +95,8 @@ def _register_mma(plan: Plan, problem: Problem, config: Config) -> RegisterMma |
     if not problem.w_format:
         return None
     # The two may round differently, so under `batch_invariant` M must not choose between them.
-    return "mma.sync" if plan.tile[0] <= 32 and not config.batch_invariant else "wgmma"
+    has_few_rows = plan.tile[0] <= 32 and problem.m <= 12 * max(problem.groups, 1)
+    return "mma.sync" if has_few_rows and not config.batch_invariant else "wgmma"
 
 
 def _deferred_stores(plan: Plan, problem: Problem) -> int:

@@ -19,6 +19,8 @@ RegisterMma = Literal["wgmma", "mma.sync"]
 STAGING_BUFFER_BYTES = 64 * 128
 # Two warpgroups can share this MMA tile even if one must then hold the gate and the other up.
 GATE_UP_EXCHANGE_TILE = (128, 256)
+# Two `mma` CTAs of four warps read a third less shared memory than two of eight.
+LARGE_WARP_TILES = ((128, 128), (2, 2))
 # Under swap_ab a warp holds this many columns of a row, so it can sum no more.
 WARP_COLUMNS = 16
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.target import Target
 from jax_gemm._src.tuning.constraints import MAX_CLUSTER
-from jax_gemm._src.tuning.plan import GATE_UP_EXCHANGE_TILE, Plan, ceil_div
+from jax_gemm._src.tuning.plan import GATE_UP_EXCHANGE_TILE, LARGE_WARP_TILES, Plan, ceil_div
 from jax_gemm._src.tuning.problem import Problem
 
 Mainloop = Literal["mma", "sm90"]
@@ -95,7 +95,7 @@ def _weight_only_tiles(
     return [
         (m, n, k)
         for m, n, k in itertools.product(heights, widths, (64, 128, 256, 512))
-        if m <= tallest and m + n <= 448
+        if m <= tallest and m + n <= 384
         if k <= 128 or (k < 2 * problem.k and (2 * m + n * problem.w_bytes) * k <= 66 * 1024)
     ]
 
@@ -144,7 +144,7 @@ def _multicast_clusters(m: int, n: int, problem: Problem) -> list[tuple[int, int
     """The clusters in which a tile may gain by multicast."""
     if problem.w_format:
         # Most of a stage is x.
-        return [(1, 2)] if m >= 16 else []
+        return [(1, 2)] if m >= 128 else []
     if problem.kind == "batched":
         return [(2, 1)] if m * n >= 128 * 160 else []
     # Pairs along N serve where tiles do not pair up along M.
@@ -160,15 +160,17 @@ def _layouts(
     if backend == "mma":
         fragments_in_a_row_block = 1 if swap_ab else max(problem.row_block // 8, 1)
         layout = _mma_warp_layout(a, b // fragments_in_a_row_block, mma_tile)
-        for ctas_per_sm in (1, 2, 4):
-            yield {"warp_layout": layout, "ctas_per_sm": ctas_per_sm}
+        has_room = not (problem.scale_block or problem.w_format or problem.row_block)
+        paired = LARGE_WARP_TILES[1] if has_room and mma_tile == LARGE_WARP_TILES[0] else layout
+        for ctas_per_sm, warps in ((1, layout), (2, paired), (4, layout)):
+            yield {"warp_layout": warps, "ctas_per_sm": ctas_per_sm}
         return
     warpgroups = 2 if a % 128 == 0 or mma_tile == GATE_UP_EXCHANGE_TILE else 1
     # Decoding waits on its own latencies, which more warps hide.
-    max_ctas = 4 - warpgroups if problem.w_format else 2 if warpgroups == split_k == 1 else 1
+    max_ctas = 1 if warpgroups > 1 else 3 if problem.w_format else 2 if split_k == 1 else 1
     for ctas_per_sm in range(1, max_ctas + 1):
         yield {"warp_layout": (warpgroups, 1), "ctas_per_sm": ctas_per_sm}
-    if split_k == 1 and math.prod(mma_tile) >= 64 * 128:
+    if split_k == 1 and math.prod(mma_tile) >= 64 * 128 and not problem.w_format:
         yield {"warp_layout": (1, 1), "ping_pong": True}
 
 

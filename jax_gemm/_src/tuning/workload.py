@@ -51,6 +51,7 @@ class Workload(NamedTuple):
     scaled_rows: Any
     overlapping_warpgroups: Any
     decoding_instructions: Any  # of each of the SM's four schedulers
+    decoded_wgmmas: Any
     decoding_warps: Any  # on each scheduler
     # One tile's epilogue.
     tma_store_bytes: Any
@@ -110,6 +111,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
     elements = rows.real * columns / plan.split_k
     # Without swap_ab, the columns past the last multiple of 64 are stored directly.
     direct = 1 if not plan.staging_buffers else 0 if plan.swap_ab else columns % 64 / columns
+    w_run = (k if problem.w_k_major else columns) * problem.w_bytes
     active_ctas = min(ctas / waves, target.multiprocessors * plan.ctas_per_sm)
     return Workload(
         is_wgmma=is_wgmma,
@@ -137,6 +139,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         scaled_rows=scale_blocks * m,
         overlapping_warpgroups=min(plan.warp_layout[0], max(a / 64, 1)),
         decoding_instructions=n * k / 128 * _decoding_instructions(problem),
+        decoded_wgmmas=(plan.register_mma == "wgmma") * n / 64 * k / 16,
         decoding_warps=max(plan.tile_warps / 4, 1),
         tma_store_bytes=elements * problem.result_bytes * (1 - direct),
         direct_store_bytes=elements * problem.result_bytes * direct,
@@ -147,7 +150,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         split_k_bytes=(plan.split_k > 1) * m * n * 4,
         memory_cycles=_memory_bytes(problem) / target.memory_bytes_per_cycle,
         w_is_cached=is_wgmma and not plan.streams_w,
-        short_runs=plan.streams_w * 128 / ((k if problem.w_k_major else columns) * problem.w_bytes),
+        short_runs=(plan.streams_w or problem.w_format is not None) * 128 / w_run,
         megabytes_in_flight=plan.streams_w * active_ctas * plan.stages * n * w_row / 2**20,
     )
 
