@@ -22,6 +22,10 @@ def grouped(x: jax.Array, w: jax.Array) -> jax.Array:
     return jg.grouped_gemm(x, w, group_sizes=[200, 56])
 
 
+def in_fp8(x: jax.Array, w: jax.Array) -> jax.Array:
+    return jg.grouped_fp8_gemm(x, w, group_sizes=[200, 56], fp8_gradients=True).sum()
+
+
 def layer(x: jax.Array, w: jax.Array) -> jax.Array:
     ids = jnp.zeros((len(x), 2), jnp.int32)
     return jg.moe(x, w, w[:, :128].mT, ids, jnp.ones(ids.shape))
@@ -44,6 +48,8 @@ OPERATIONS = [
     ("grouped_wgrad", jax.grad(lambda x, w: grouped(x, w).sum(), argnums=1)),
     ("fp8", jg.fp8_gemm),
     ("grouped_fp8", lambda x, w: jg.grouped_fp8_gemm(x, w, group_sizes=[200, 56])),
+    ("batched", lambda x, w: jg.gemm(x, jg.quantize_weight(w, "mxfp4"))),
+    ("quantize_columns grouped_fp8_wgrad", jax.grad(in_fp8, argnums=1)),
     ("quantize", lambda x, w: jg.quantize(x)),
     *(("route grouped combine", function) for function in (layer, parts, pair)),
 ]

@@ -20,15 +20,16 @@ ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120")
 LIKE_SM_100 = ("sm_103a", "sm_110a")
 
 
-@pytest.mark.parametrize(
-    ("name", "arch"),
-    [
-        pytest.param(name, arch, marks=[pytest.mark.long] * (arch in LIKE_SM_100))
-        for name in FAMILIES
-        for arch in ARCHITECTURES + LIKE_SM_100
-        if FAMILIES[name].serves(arch)
-    ],
-)
+def builds():
+    """Each family for Hopper and the oldest GPU that it serves. It takes the others in turn."""
+    for number, (name, family) in enumerate(FAMILIES.items()):
+        served = [arch for arch in ARCHITECTURES + LIKE_SM_100 if family.serves(arch)]
+        always = {"sm_90a", served[0], ("sm_89", "sm_100a", "sm_120")[number % 3]}
+        for arch in served:
+            yield pytest.param(name, arch, marks=[pytest.mark.long] * (arch not in always))
+
+
+@pytest.mark.parametrize(("name", "arch"), list(builds()))
 def test_gemm(name, arch):
     family = FAMILIES[name]
     job = family.make_job()
