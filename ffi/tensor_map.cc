@@ -21,10 +21,16 @@ ffi::Error encode_tensor_map(TensorMap& map, const MatrixView& matrix, int box_r
   const uint64_t strides[] = {row_bytes, row_bytes, kWrap - row_bytes};
   const uint32_t box[] = {uint32_t(box_bytes / size_of(matrix.type)), uint32_t(box_rows), 1, 1};
   const uint32_t steps[] = {1, 1, 1, 1};
-  return cuda::check(cuda::driver().encode_tensor_map(
-                         &map, unsigned_type, 4, const_cast<void*>(matrix.data), sizes, strides,
-                         box, steps, kNotInterleaved, swizzle, kPromote256, kFillZero),
-                     "encode a tensor map");
+  ffi::Error error =
+      cuda::check(cuda::driver().encode_tensor_map(
+                      &map, unsigned_type, 4, const_cast<void*>(matrix.data), sizes, strides, box,
+                      steps, kNotInterleaved, swizzle, kPromote256, kFillZero),
+                  "encode a tensor map");
+  // The driver judges the buffer's size by the map's extents, which here far exceed it. If it takes
+  // a small buffer for a large one, Blackwell's TMA may read outside it. Hopper ignores the bit.
+  constexpr uint64_t kLargeBufferBytes = 128 << 10, kLargeBufferBit = 1 << 21;
+  if (matrix.rows * row_bytes < kLargeBufferBytes) map.opaque[1] &= ~kLargeBufferBit;
+  return error;
 }
 
 }  // namespace jax_gemm
