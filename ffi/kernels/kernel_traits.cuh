@@ -32,6 +32,7 @@ struct KernelTraits : Plan {
     if (may_skip && mn % 64 == 0 && mn >= 64 * multicast_size) return 64;
     return mn % (8 * multicast_size) == 0 ? mn / multicast_size : mn;
   }
+  static constexpr bool kGathers = Plan::kGatherX || Plan::kGatherW;
   static constexpr bool kXByTma = Plan::kUsesTma && !Plan::kGatherX;
   static constexpr bool kWByTma = Plan::kUsesTma && !Plan::kGatherW;
   static constexpr bool kPacked = Plan::kWFormat.is_packed();
@@ -67,6 +68,7 @@ struct KernelTraits : Plan {
   };
   using A = Operand<!Plan::kSwapAB>;
   using B = Operand<Plan::kSwapAB>;
+  using Gathered = Operand<Plan::kGatherX>;
 
   // The accumulator of each warp or warpgroup is kFragmentsA x kFragmentsB fragments. A fragment is
   // kMmaRows x 8 elements, of which each thread has 4.

@@ -126,4 +126,12 @@ class Queue {
   int exists_[kStages];
 };
 
+// The registers that each thread of two consumer warpgroups can have, in a CTA that has an SM to
+// itself, once its producers have given up all but `producer_registers`.
+constexpr int consumer_registers(int producer_warps, int producer_registers) {
+  const int warps = producer_warps + 8;
+  const int at_launch = 65536 / (warps * kWarpSize) / 8 * 8;
+  return (at_launch * warps - producer_registers * producer_warps) / 8;
+}
+
 }  // namespace jax_gemm

@@ -40,7 +40,7 @@ def test_gemm(name, arch):
     kernel.assert_keeps_to_registers()
     kernel.assert_waits_before_global_memory()
     # With fewer to start with, the readers would wait for ever for those they are promised.
-    assert "Used 168 registers" in kernel.log
+    assert f"Used {128 if 'gather' in name else 168} registers" in kernel.log
     if name in INSTRUCTIONS:
         assert INSTRUCTIONS[name] | {"LDTM", "UTMALDG"} <= kernel.instructions()
 

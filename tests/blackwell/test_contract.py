@@ -45,13 +45,18 @@ adopt("moe.test_values", pytest.mark.long)
 adopt("transformations.test_gradients", pytest.mark.long)
 
 
-@pytest.mark.long
 @needs_hopper
-@pytest.mark.parametrize("name", cases.all_cases("sm100"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name != "moe, gate and up apart"))
+        for name in cases.all_cases("sm100")
+    ],
+)
 def test_what_jax_gemm_check_runs(name):
     with modelled_b200():
         outcome = command.measure(cases.all_cases("sm100")[name], 307, SM100)
-    assert "sm100" in outcome.mainloops
+    assert outcome.mainloops == ["sm100"]
     assert outcome.error <= outcome.bound
 
 

@@ -103,11 +103,12 @@ def test_sm_120_stays_on_mma(monkeypatch, caplog):
         mainloops(jg.gemm, (512, 512), (512, 512), config=SM100)
 
 
-def test_sm100_serves_gradients_and_leaves_only_gathers_to_mma():
+@pytest.mark.parametrize("fp8", [False, True])
+def test_sm100_serves_gradients_and_a_whole_step_of_a_layer(fp8):
     def layer(x, w, config):
         ids, weights = jnp.zeros((512, 2), jnp.int32), jnp.ones((512, 2))
-        return jg.moe(x, w, w[:, :, :256], ids, weights, config=config)
+        return jg.moe(x, (w, 2 * w), w, ids, weights, config=config, fp8=fp8)
 
     shapes = (512, 512), (2, 512, 512)
     assert mainloops(gradients(grouped), *shapes, config=SM100) == ["sm100", "sm100"]
-    assert mainloops(layer, *shapes, config=SM100) == ["mma", "sm100"]
+    assert set(mainloops(gradients(layer), *shapes, config=SM100)) == {"sm100"}

@@ -24,6 +24,9 @@ KINDS = {
     "planes": GROUPED | {"plane_splits": (1,)},
     "row sums": GROUPED | {"row_block": 64, "w_k_major": False},
     "wgrad": {"kind": "grouped_wgrad", "batch": 16, "groups": 16} | TRANSPOSED,
+    "gathered pair": GROUPED | {"gathered": "x", "gated": True, "pairing": "halves"},
+    "gathered wgrad": {"kind": "grouped_wgrad", "groups": 16, "gathered": "w"} | TRANSPOSED,
+    "fp8 wgrad": FP8 | {"kind": "grouped_wgrad", "groups": 16, "scale_block": (1, 128)},
     "fp8 gated": FP8 | {"gated": True},
     "fp8 quantizing": FP8 | GROUPED | {"gated": True, "row_block": 128},
 }

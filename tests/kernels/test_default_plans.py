@@ -82,8 +82,8 @@ def residual_training(rows):
 
 
 @functools.cache
-def check(source):
-    Built(*nvrtc.compile(source.text, "sm_90a", extension.headers())).assert_keeps_to_registers()
+def check(source, arch):
+    Built(*nvrtc.compile(source.text, arch, extension.headers())).assert_keeps_to_registers()
 
 
 def check_program(function, *arguments):
@@ -92,7 +92,7 @@ def check_program(function, *arguments):
     assert launches
     for launch in launches:
         if not launch.selection or launch.selection.config == jg.Config():
-            check(launch.source)
+            check(launch.source, "sm_90a")
 
 
 @pytest.mark.parametrize("tokens", [1, 256, 8192])
@@ -119,6 +119,18 @@ def test_fp8_layers(tokens, width, block):
 )
 def test_training_with_epilogues(program, rows):
     check_program(*program(rows))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tokens", [16, 8192])
+def test_a_training_step_on_sm100(tokens, monkeypatch):
+    monkeypatch.setenv("JAX_GEMM_TARGET", "sm_100a")
+    _, *arguments = fp8_training(tokens)
+    step = training(functools.partial(layer, config=jg.Config(backend="sm100")))
+    launches = [step.launch for step in steps_on_gpu(step, arguments, {}) if step.launch]
+    assert launches
+    for launch in launches:
+        check(launch.source, "sm_100a")
 
 
 @pytest.mark.long

@@ -71,4 +71,37 @@ class CpAsyncLoader {
   const char *data_, *up_data_;
 };
 
+// Loads the operand that a TMA kernel gathers, if any, for a work item's stages in turn.
+template <class Traits, int kThreads>
+class GatherLoader {
+  using Tile = typename Traits::Gathered;
+  using Loader = CpAsyncLoader<Tile, Traits::kGathers, kThreads>;
+
+ public:
+  JG_DEVICE GatherLoader(const Params& p, const Work& work)
+      : loader_(Traits::kGatherX ? p.x : p.w,
+                Traits::kGatherX ? x_slice(p, work) : w_slice(p, work)),
+        rows_(loader_.rows_at(work.k.begin)) {}
+
+  // `acquire` waits for the stage to be free.
+  template <class Acquire>
+  JG_DEVICE void load(uint32_t stage_smem, int k, Acquire acquire) {
+    // In wgrad the gathered rows lie along K, so their indices are loaded a stage ahead.
+    const auto next_rows = Tile::kKMajor ? rows_ : loader_.rows_at(k + Traits::kTileK);
+    acquire();
+    if constexpr (Traits::kGathers) loader_.load(stage_smem + Tile::kStageOffset, k, rows_);
+    rows_ = next_rows;
+  }
+
+ private:
+  Loader loader_;
+  typename Loader::Rows rows_;
+};
+
+// Copies that arrive on the CTA's mbarriers must complete before their threads exit.
+JG_DEVICE void finish_cp_async() {
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+}
+
 }  // namespace jax_gemm

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pipeline.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/tcgen05.cuh"
 #include "ptx/tcgen05_descriptors.cuh"
 #include "ptx/wgmma.cuh"
@@ -62,6 +63,8 @@ class MmaIssuer {
 #pragma unroll 1
     for (; k_left > 0; k_left -= Traits::kTileK, state_.advance()) {
       pipeline_.consumer_wait(state_);
+      // cp.async writes through the generic proxy, and the MMA reads through the async proxy.
+      if constexpr (Traits::kGathers) ptx::fence_async_proxy();
 #pragma unroll
       for (int k = 0; k < Traits::kTileK; k += kRunK) {
         if (k >= k_left) break;

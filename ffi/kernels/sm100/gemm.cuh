@@ -3,10 +3,12 @@
 // The first warpgroup has the four producer warps. The scheduler warp queues the CTA's work items,
 // the TMA warp fills the pipeline's stages in smem, the MMA warp multiplies them into tensor memory
 // (TMEM), and the last copies FP8 scales. The other two warpgroups consume the accumulators in TMEM
-// and run the epilogue, which overlaps the next tile's mainloop.
+// and run the epilogue, which overlaps the next tile's mainloop. A kernel that gathers rows has a
+// fourth warpgroup, which loads them by cp.async.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
+#include "loader/cp_async.cuh"
 #include "ptx/control.cuh"
 #include "schedule/tile_scheduler.cuh"
 #include "sm100/accumulator.cuh"
@@ -19,12 +21,16 @@ template <class Base>
 class Sm100Kernel {
   using Traits = Sm100Traits<Base>;
   static constexpr int kSchedulerWarp = 0, kTmaWarp = 1, kMmaWarp = 2, kProducerWarps = 4;
+  static constexpr int kFirstGatherWarp = kProducerWarps + Traits::kTileWarps;
+  static constexpr int kGatherWarps = Traits::kGathers ? 4 : 0;
+  static constexpr int kWarps = kFirstGatherWarp + kGatherWarps;
   static constexpr int kStagingBytes = Traits::kStagingBuffers * kSubtileBytes;
 
-  // Three warpgroups start with 168 registers a thread. setmaxnreg then moves the producers' spare
-  // ones to the epilogue warps.
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kEpilogueRegisters = (3 * 168 - kProducerRegisters) / 2;
+  // All threads start with equal registers. setmaxnreg then moves the producers' spare ones to the
+  // epilogue warps.
+  static constexpr int kProducerRegisters = Traits::kGathers ? 56 : 40;
+  static constexpr int kEpilogueRegisters =
+      consumer_registers(kProducerWarps + kGatherWarps, kProducerRegisters);
 
   using State = PipelineState<Traits::kStages>;
   using WorkQueue = Queue<Work, 4>;
@@ -48,7 +54,7 @@ class Sm100Kernel {
 
  public:
   static constexpr Signature kSignature =
-      Traits::signature((kProducerWarps + Traits::kTileWarps) * kWarpSize, sizeof(SharedStorage));
+      Traits::signature(kWarps * kWarpSize, sizeof(SharedStorage));
 
   static JG_DEVICE void run(const Params& p) {
     SharedStorage& smem = dynamic_smem<SharedStorage>();
@@ -61,7 +67,10 @@ class Sm100Kernel {
     sync_cluster();
     if constexpr (Traits::kPdl) ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
 
-    if (warp < kProducerWarps) {
+    if (Traits::kGathers && warp >= kFirstGatherWarp) {
+      ptx::setmaxnreg_dec<kProducerRegisters>();
+      if constexpr (Traits::kGathers) run_gather_producer(p, smem);
+    } else if (warp < kProducerWarps) {
       ptx::setmaxnreg_dec<kProducerRegisters>();
       if (warp == kSchedulerWarp) {
         run_scheduler(p, smem);
@@ -82,10 +91,10 @@ class Sm100Kernel {
 
  private:
   static JG_DEVICE void init_mbarriers(SharedStorage& smem) {
-    smem.pipeline.init(1, Traits::kClusterSize / Traits::kCtaGroup);
+    smem.pipeline.init(1 + kGatherWarps * kWarpSize, Traits::kClusterSize / Traits::kCtaGroup);
     smem.scale_pipeline.init(kWarpSize, Traits::kTileWarps);
     smem.accumulators.init();
-    smem.queue.init(1 + (Traits::rank() == Traits::leader()) + Traits::kScaled +
+    smem.queue.init(1 + (Traits::rank() == Traits::leader()) + Traits::kScaled + kGatherWarps +
                     Traits::kTileWarps);
     ptx::fence_mbarrier_init();
   }
@@ -135,6 +144,20 @@ class Sm100Kernel {
     }
   }
 
+  static JG_DEVICE void run_gather_producer(const Params& p, SharedStorage& smem) {
+    State state;
+    smem.queue.for_each([&](const Work& work) {
+      GatherLoader<Traits, kGatherWarps * kWarpSize> loader(p, work);
+#pragma unroll 1
+      for (int k = work.k.begin; k < work.k.end; k += Traits::kTileK, state.advance()) {
+        loader.load(smem.stage_address(state.stage), k,
+                    [&] { smem.pipeline.producer_acquire(state); });
+        ptx::cp_async_arrive(smem.pipeline.full[state.stage].address());
+      }
+    });
+    finish_cp_async();
+  }
+
   static JG_DEVICE void run_mma(SharedStorage& smem) {
     MmaIssuer<Traits> issuer(smem.accumulators, smem.pipeline, smem.stage_address(0));
     smem.queue.for_each([&](const Work& work) {
@@ -154,9 +177,7 @@ class Sm100Kernel {
         ptx::cp_async_arrive(smem.scale_pipeline.full[state.stage].address());
       }
     });
-    // The copies arrive on this CTA's mbarriers, so they must complete before their threads exit.
-    ptx::cp_async_commit();
-    ptx::cp_async_wait<0>();
+    finish_cp_async();
   }
 
   static JG_DEVICE void run_epilogue(const Params& p, SharedStorage& smem) {

@@ -23,7 +23,7 @@ struct Sm100Traits : Base {
 
   // One CTA's part of B. If B is gated, a pair's halves are gate and up.
   using LocalB =
-      OperandTile<Base::kElement, B::kMN / kCtaGroup, Base::kTileK, kPaired ? 1 : B::kParts,
+      OperandTile<Base::kElement, 1, B::kMN / kCtaGroup, Base::kTileK, kPaired ? 1 : B::kParts,
                   B::kKMajor,
                   kPaired ? Base::box_rows(B::kMN / 2, kClusterA / 2, false) : B::kBoxRows>;
   static constexpr int kOffsetA = Base::kSwapAB ? LocalB::kBytes : 0;
@@ -45,8 +45,8 @@ struct Sm100Traits : Base {
   static_assert(Base::kMmaRows == 64 && Base::kWarpLayoutA == 2 && Base::kWarpLayoutB == 1);
   static_assert(B::kMN % 16 == 0 && B::kMN <= 256, "no instruction has this shape");
   static_assert(kAllocatedColumns <= ptx::kTmemColumns, "two accumulators must fit TMEM");
-  static_assert(Base::kSplitK == 1 && !Base::kDynamicScheduler && !Base::kGatherX &&
-                !Base::kGatherW && Base::kPairing == Pairing::kNone);
+  static_assert(Base::kSplitK == 1 && !Base::kDynamicScheduler && !Base::kWeightOnly);
+  static_assert(!(kPaired && Base::kGathers), "cp.async cannot arrive on the leader's mbarrier");
 
   static JG_DEVICE int rank() { return blockIdx.x % Base::kClusterSize; }
   static JG_DEVICE int leader() { return rank() / kCtaGroup * kCtaGroup; }

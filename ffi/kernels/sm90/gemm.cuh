@@ -23,8 +23,6 @@ namespace jax_gemm {
 
 template <class Traits>
 class Sm90Kernel {
-  using Gathered = typename Traits::template Operand<Traits::kGatherX>;
-  static constexpr bool kGathers = Traits::kGatherX || Traits::kGatherW;
   static constexpr bool kOneWorkPerTile =
       Traits::kKind == KernelKind::kGrouped && Traits::kPairing != Pairing::kTerms;
   static constexpr int kSchedulerWarp = 0, kTmaWarp = 1;
@@ -38,9 +36,8 @@ class Sm90Kernel {
   // All threads start with equal registers. setmaxnreg then moves the producers' spare ones to the
   // consumers.
   static constexpr bool kReallocatesRegisters = kConsumers == 2 && Traits::kCtasPerSm == 1;
-  static constexpr int kProducerRegisters = kGathers && kProducerWarps == 4 ? 56 : 40;
-  static constexpr int kConsumerRegisters =
-      (65536 / kThreads / 8 * 8 * (kProducerWarps + 8) - kProducerRegisters * kProducerWarps) / 8;
+  static constexpr int kProducerRegisters = Traits::kGathers && kProducerWarps == 4 ? 56 : 40;
+  static constexpr int kConsumerRegisters = consumer_registers(kProducerWarps, kProducerRegisters);
 
   static_assert(Traits::kMmaRows == 64 && Traits::kWarpLayoutB == 1 && kConsumers <= 2 &&
                 !Traits::kSplitKWorkspace);
@@ -191,24 +188,17 @@ class Sm90Kernel {
     State state;
     ScalePipelineState<Traits> scales;
     smem.queue.for_each([&](const Work& work) {
-      const CpAsyncLoader<Gathered, kGathers, kCpAsyncThreads> loader(
-          Traits::kGatherX ? p.x : p.w, Traits::kGatherX ? x_slice(p, work) : w_slice(p, work));
-      auto rows = loader.rows_at(work.k.begin);
+      GatherLoader<Traits, kCpAsyncThreads> loader(p, work);
 #pragma unroll 1
       for (int k = work.k.begin, step = 0; k < work.k.end;
            k += Traits::kTileK, ++step, state.advance()) {
-        // In wgrad the gathered rows lie along K, so their indices are loaded a stage ahead.
-        const auto next_rows = Gathered::kKMajor ? rows : loader.rows_at(k + Traits::kTileK);
-        smem.pipeline.producer_acquire(state);
-        if constexpr (kGathers) {
-          loader.load(smem.stage_address(state.stage) + Gathered::kStageOffset, k, rows);
-        }
+        loader.load(smem.stage_address(state.stage), k,
+                    [&] { smem.pipeline.producer_acquire(state); });
         if (scales.block(step) == 0) {
           const int stage = Traits::kScaled ? scales.stage(step) : state.stage;
           smem.scales[stage].template copy<kCpAsyncThreads>(p, work, k);
         }
         ptx::cp_async_arrive(smem.pipeline.full[state.stage].address());
-        rows = next_rows;
       }
       scales.advance(work.k.size());
       for (int i = 0; i < input_stages(work); ++i, state.advance()) {
@@ -216,9 +206,7 @@ class Sm90Kernel {
         ptx::cp_async_arrive(smem.pipeline.full[state.stage].address());
       }
     });
-    // The copies arrive on this CTA's mbarriers, so they must complete before their threads exit.
-    ptx::cp_async_commit();
-    ptx::cp_async_wait<0>();
+    finish_cp_async();
   }
 
   static JG_DEVICE void run_consumer(const Params& p, SharedStorage& smem, uint32_t warp) {

@@ -227,7 +227,7 @@ class WarpgroupMma {
   JG_DEVICE void wait_for_stage() const {
     pipeline_.consumer_wait(state_);
     // cp.async writes through the generic proxy, and wgmma reads through the async proxy.
-    if constexpr (Traits::kGatherX || Traits::kGatherW) ptx::fence_async_proxy();
+    if constexpr (Traits::kGathers) ptx::fence_async_proxy();
   }
 
   // Any CTA of the cluster may multicast into the stage next, so the release goes to all of them.

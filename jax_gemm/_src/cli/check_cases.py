@@ -161,6 +161,13 @@ def all_cases(backend: str | None) -> dict[str, MakeCase]:
     """By name. Those that need FP8 have it in theirs."""
     partial = functools.partial
     clusters = ((1, 1), (2, 1), (1, 2), (2, 2)) if backend in ("sm90", "sm100") else ()
+    weights_only = {
+        **{
+            f"weight-only {format}": partial(weight_only, format)
+            for format in ("mxfp4", "nvfp4", "int4", "e4m3")
+        },
+        "weight-only, 40 rows": partial(_with_rows, partial(weight_only, "mxfp4"), 40),
+    }
     return {
         "gemm": gemm,
         **{f"gemm, cluster {cluster}": partial(gemm_in_cluster, cluster) for cluster in clusters},
@@ -176,11 +183,7 @@ def all_cases(backend: str | None) -> dict[str, MakeCase]:
         "fp8_gemm, blocks of 64": partial(fp8_gemm, 64),
         "fp8_gemm, 13 rows": partial(_with_rows, partial(fp8_gemm, 128), 13),
         "grouped_fp8_gemm": grouped_fp8_gemm,
-        **{
-            f"weight-only {format}": partial(weight_only, format)
-            for format in ("mxfp4", "nvfp4", "int4", "e4m3")
-        },
-        "weight-only, 40 rows": partial(_with_rows, partial(weight_only, "mxfp4"), 40),
+        **({} if backend == "sm100" else weights_only),
         "moe, with gradients": partial(moe, jg.moe),
         "moe, gate and up apart": partial(moe, _with_pair),
         "route, gather, combine": partial(moe, _from_parts),

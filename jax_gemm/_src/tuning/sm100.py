@@ -41,7 +41,7 @@ def serves(problem: Problem, target: Target) -> bool:
         raise ValueError(
             f"backend 'sm100' needs a B200 or another GPU with tcgen05, not {target.arch}"
         )
-    return not (problem.gathered or problem.pairing or problem.w_format or problem.is_fp8_wgrad)
+    return not problem.w_format
 
 
 def rank(plans: Sequence[Plan], problem: Problem, target: Target) -> list[Plan]:
@@ -95,6 +95,10 @@ def _unsupported(plan: Plan, problem: Problem) -> Iterator[str]:
         yield f"{swapped} swap_ab, tile {a_axis} is 128 or 256 and tile {b_axis} a multiple of 16"
     if a * b > 128 * 256:
         yield "two tiles must fit in tensor memory, so m * n is at most 128 * 256"
+    if problem.gathered and is_paired(plan):
+        yield "a pair of CTAs cannot gather rows"
+    if problem.gathered and problem.x_k_major and plan.tile[0] > 128:
+        yield "its threads keep the gathered rows' indices in registers, so tile m is at most 128"
     b_k_major = problem.x_k_major if plan.swap_ab else problem.w_k_major
     if is_paired(plan) and not b_k_major and b % 128:
         yield f"a pair halves tile {b_axis}, so in this layout that is 128 or 256"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hardware/ptx/barrier.cuh"
+#include "loader/operand.cuh"
 #include "model/state.cuh"
 #include "ptx/control.cuh"
 
@@ -24,6 +25,7 @@ struct Modelled {
     fill(&dynamic_smem<char>(), dynamic_smem_size() - kOwnSmemBytes, kNan);
     if (threadIdx.x == 0) {
       cta().x_map = &p.x_maps.whole;
+      cta().x2_map = &paired(p).x2_maps.whole;
       cta().x_box_bytes = kSignature.x.box_rows * kSwizzleBytes;
       cta().w_box_bytes = kSignature.w.box_rows * kSwizzleBytes;
       ptx::mbarrier_init(landing_mbarrier(), 1);

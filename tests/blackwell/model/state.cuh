@@ -73,7 +73,7 @@ struct Cta {
   alignas(16) float b[256][32];
   Queued queue[kMaxQueued];
   Load loads[kMaxWarps * kWarpSize][kMaxLoads];
-  const TensorMap* x_map;
+  const TensorMap *x_map, *x2_map;
   int x_box_bytes, w_box_bytes;
 };
 

@@ -25,9 +25,10 @@ def unquantized_if_empty(w: Operand, dtype: np.dtype) -> Operand:
 def aligned(w: Operand, parts: int) -> Operand:
     """With the rows of each array a multiple of 16 bytes. Packed codes always are."""
     assert w.format
+    is_packed = w.format.is_packed
     if w.scales.dtype == E8M0:
         w = _with_scales(w, lax.bitcast_convert_type(w.scales, np.uint8))
-    if not w.format.is_packed:
+    if not is_packed:
         return _aligned_fp8(w)
     width = round_up(w.shape[-2] // parts, _PACKED_SCALE_COLUMNS)
     padded = jax.tree.map(lambda a: pad_parts(a, parts, width), w.but(values=None))

@@ -19,7 +19,8 @@ MODEL_FUNCTION void tma_pair_multicast(uint32_t to, const TensorMap& map, int4 a
   MODEL_REQUIRE(ranks >> cluster_nctarank() == 0, "a load names absent CTAs");
   MODEL_REQUIRE(ranks >> own & 1, "only loads that include their own CTA are modelled");
 
-  const int bytes = &map == cta().x_map ? cta().x_box_bytes : cta().w_box_bytes;
+  const bool is_x = &map == cta().x_map || &map == cta().x2_map;
+  const int bytes = is_x ? cta().x_box_bytes : cta().w_box_bytes;
   const int parity = flags().landing_parity;
   flags().landing_parity = parity ^ 1;
   mbarrier_arrive_expect_tx(landing_mbarrier(), bytes);
