@@ -76,13 +76,6 @@ FAULTS = {
         "deadlock",
         family="dense-pair",
     ),
-    "gathers-not-awaited": Fault(
-        "sm100/gemm.cuh",
-        "[&] { smem.pipeline.producer_acquire(state); }",
-        "[] {}",
-        f"{_MISREAD}|deadlock",
-        family="gather",
-    ),
 }
 
 

@@ -36,8 +36,6 @@ def cannot_implement(plan: Plan, problem: Problem, target: Target) -> str | None
 
 def spills(plan: Plan, problem: Problem) -> bool:
     """Whether the plan works but keeps some values in local memory, as in a layer's dgrad."""
-    if plan.backend == "mma" and problem.w_format:
-        return plan.ctas_per_sm > 1 and plan.accumulators * plan.ctas_per_sm > 64
     is_crowded = problem.row_block and problem.tile_arrays > 1
     is_plain = not (problem.w_format or problem.scale_block) and problem.epilogue_cost <= 32
     room = 96 if is_plain and plan.backend == "sm90" else 64
