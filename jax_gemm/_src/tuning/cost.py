@@ -80,7 +80,8 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
     latency += (1 - w.is_wgmma) * mma / w.warps * c["mma_issue"]
 
     # The busiest SM.
-    mainloop = slowest(w.busiest_tiles * occupied, w.waves * latency) * w.k_steps
+    full_waves = slowest((w.busiest_tiles - w.last_wave_tiles) * occupied, (w.waves - 1) * latency)
+    mainloop = (full_waves + slowest(w.last_wave_tiles * occupied, latency)) * w.k_steps
     epilogue = (
         by_mainloop("tile")
         + w.tma_store_bytes * c["tma_store_byte"]

@@ -37,6 +37,7 @@ class Workload(NamedTuple):
     tiles_per_sm: Any  # the mean
     busiest_tiles: Any  # on the busiest SM
     waves: Any  # of CTAs that are resident together
+    last_wave_tiles: Any
     k_steps: Any  # stages in one tile's mainloop
     # One stage of one CTA.
     mma_cycles: Any  # at wgmma's peak rate
@@ -84,10 +85,11 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
     ctas = problem.batch * rows.tiles * column_tiles(plan, problem)
     ctas *= math.prod(plan.cluster) * plan.split_k
     busiest = ctas / _usable_multiprocessors(plan, target)
-    # A ragged GEMM's last tile may be any size.
-    busiest = max(busiest + 0.5, 1) if is_ragged else math.ceil(busiest)
+    # A ragged GEMM's last tile may be any size, unless nearly every row has a group to itself.
+    is_uneven = is_ragged and not (problem.w_format and 8 * problem.m <= problem.groups)
+    busiest = max(busiest + 0.5, 1) if is_uneven else math.ceil(busiest)
     waves = max(busiest / plan.ctas_per_sm, 1)
-    waves = waves if is_ragged else math.ceil(waves)
+    waves = waves if is_uneven else math.ceil(waves)
 
     size = problem.dtype.itemsize
     a, b = (n, rows.multiplied) if plan.swap_ab else (rows.multiplied, n)
@@ -126,6 +128,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         tiles_per_sm=ctas / target.multiprocessors,
         busiest_tiles=busiest,
         waves=waves,
+        last_wave_tiles=busiest - (waves - 1) * plan.ctas_per_sm,
         k_steps=_k_steps(plan, problem),
         mma_cycles=a * b * k * (size if is_wgmma else 2) / target.flops_per_cycle,
         smem_bytes=read * k * size,
