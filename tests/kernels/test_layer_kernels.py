@@ -15,7 +15,10 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts"),
-    [(1, 1, 1), (16, 8, 128), (8192, 8, 128), (70001, 3, 5), (3000, 2, 4096), (5000, 7, 9000)],
+    [
+        *((1, 1, 1), (16, 8, 128), (43, 3, 7), (11, 3, 4095), (11, 3, 4096)),
+        *((8192, 8, 128), (70001, 3, 5), (3000, 2, 4096), (5000, 7, 9000)),
+    ],
 )
 def test_route_is_a_stable_sort(tokens, top_k, experts):
     ids = np.random.default_rng(0).integers(-2, experts + 2, (tokens, top_k), dtype=np.int32)

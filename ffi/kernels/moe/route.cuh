@@ -2,6 +2,7 @@
 //
 // A counting sort in which no CTA waits for another: each counts all the pairs for itself, and then
 // places its own share of them. blockIdx.y picks a range of experts whose counters fit in smem.
+// The few pairs of a decoding step are instead compared with each other, which takes less time.
 #pragma once
 
 #include "common.cuh"
@@ -12,6 +13,8 @@ class RouteKernel {
   static constexpr int kThreads = 1024;
   static constexpr int kKeys = kRouteExpertsPerCta;
   static constexpr int kThreadKeys = kKeys / kThreads;
+
+  static constexpr int kFewPairs = 128;
 
   struct SharedStorage {
     int next_row[kKeys];  // starts as the count of the key's pairs before this CTA's share
@@ -28,6 +31,7 @@ class RouteKernel {
 
   static JG_DEVICE void run(const RouteParams& p) {
     SharedStorage& smem = dynamic_smem<SharedStorage>();
+    if (p.pair_count <= kFewPairs && gridDim.y == 1) return sort_few(p, smem.later);
     const int share = round_up(ceil_div(p.pair_count, gridDim.x), kWarpSize);
     const int begin = min(blockIdx.x * share, p.pair_count);
     for (int key = threadIdx.x; key < kKeys; key += kThreads) {
@@ -47,6 +51,32 @@ class RouteKernel {
   static JG_DEVICE int key_of(const RouteParams& p, int pair) {
     const uint32_t id = __ldg(p.expert_ids + pair);
     return (id < p.experts ? id : p.experts) - blockIdx.y * kKeys;
+  }
+
+  static JG_DEVICE void assign(const RouteParams& p, int pair, int expert, int row) {
+    p.pairs[row] = pair;
+    p.tokens[row] = pair / p.top_k;
+    p.rows[pair] = expert < p.experts ? row : -1;
+  }
+
+  // A pair's row, like an expert's offset, is the number of pairs that sort before it.
+  static JG_DEVICE void sort_few(const RouteParams& p, int* sort_keys) {
+    const int pairs = p.pair_count;
+    if (threadIdx.x < pairs)
+      sort_keys[threadIdx.x] = key_of(p, threadIdx.x) * kFewPairs + threadIdx.x;
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i <= pairs + p.experts; i += kThreads) {
+      const int own = i < pairs ? sort_keys[i] : (i - pairs) * kFewPairs;
+      int row = 0;
+#pragma unroll 8
+      for (int pair = 0; pair < pairs; ++pair) row += sort_keys[pair] < own;
+      if (i < pairs) {
+        assign(p, i, own / kFewPairs, row);
+      } else {
+        p.offsets[i - pairs] = row;
+      }
+    }
   }
 
   static JG_DEVICE void count(const RouteParams& p, SharedStorage& smem, int begin) {
@@ -107,10 +137,7 @@ class RouteKernel {
         }
         __syncthreads();
       }
-      if (!ours) continue;
-      p.pairs[row] = pair;
-      p.tokens[row] = pair / p.top_k;
-      p.rows[pair] = blockIdx.y * kKeys + key < p.experts ? row : -1;
+      if (ours) assign(p, pair, blockIdx.y * kKeys + key, row);
     }
   }
 };
