@@ -37,7 +37,7 @@ struct Mbarrier {
     }
   }
 
-  // The same with no branch, for a warp that has converged.
+  // The same with no branch, for a warp that has synchronised since its last read.
   template <int kCtas>
   JG_DEVICE void arrive_as_warp_if(bool wanted) {
     const uint32_t at = kCtas == 1 ? address() : ptx::mapa(address(), lane_index() % kCtas);

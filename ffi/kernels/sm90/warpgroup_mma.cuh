@@ -133,6 +133,8 @@ class WarpgroupMma {
   }
 
   JG_DEVICE void issue_weight_only_stage(Accumulators& acc, int shape, int previous) {
+    // For the release of the previous stage. Next to that, it would hold up the decoding.
+    __syncwarp();
     static_switch<1, kShapes>(shape, [&]<int kShape>() {
       weight_only_stage().template by_wgmma<width_of(kShape)>(
           acc, [&](int step) { return descriptor<B>(0, step); },
