@@ -178,7 +178,7 @@ def grouped_wgrad(
             k_major,
             k_major,
             kind="grouped_wgrad",
-            k=_mn(a, not k_major) if a_rows is None else len(a_rows),
+            k=_mn(a, not k_major) if a_rows is None else a_rows.shape[0],
             batch=experts,
             groups=groups.count,
             gathered="x" if a_rows is not None else "w" if b_rows is not None else None,

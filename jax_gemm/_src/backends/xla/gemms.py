@@ -134,7 +134,7 @@ def grouped_wgrad(
         jnp.zeros(shape, jnp.float32),
         jnp.int32(NO_EXPERT),
     )
-    return fold_groups(groups, len(left), experts, add_group, start)[0]
+    return fold_groups(groups, left.shape[0], experts, add_group, start)[0]
 
 
 def _decoded(w: Operand, x: Operand) -> Array:
