@@ -50,6 +50,10 @@ class Family(NamedTuple):
         gpu = target.named(name)
         if self.config.backend == "sm90":
             return gpu.capability == 90
+        (m, n, k), ctas = self.config.tile, self.wanted["ctas_per_sm"]
+        # Each CTA needs two stages of 16-bit operands.
+        if ctas > 1 and ctas * 2 * (m + n) * k * 2 > gpu.shared_bytes:
+            return False
         return (gpu.has_fp8 or not self.needs_fp8) and (gpu.has_clusters or not self.config.pdl)
 
 
@@ -132,7 +136,7 @@ FAMILIES = {
     "sm90-fp8-wgrad-no-ids": _sm90((128, 128, 128), fp8_wgrad, ids=None, cluster=(1, 2)),
     "sm90-fp8-quantizing": _sm90((128, 256, 128), quantizing, 128),
     "mma-dense": _mma(_SQUARE, dense, batch=(7,)),
-    "mma-dense-large-warp-tiles": _mma(_SQUARE, dense, layout="kn", ctas_per_sm=2),
+    "mma-dense-large-warp-tiles": _mma(_SQUARE, dense, ctas_per_sm=2),
     "mma-dense-kn": _mma((64, 128, 128), dense, layout="kn", dtype=np.float16, out=F32, stages=2),
     "mma-decode": _mma((16, 64, 128), dense, 13, swap_ab=True, split_k=3, ctas_per_sm=2),
     "mma-decode-pdl": _mma((8, 16, 256), dense, 5, swap_ab=True, pdl=True),
