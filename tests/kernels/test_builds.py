@@ -21,10 +21,10 @@ LIKE_SM_100 = ("sm_103a", "sm_110a")
 
 
 def builds():
-    """Each family for Hopper and the oldest GPU that it serves. It takes the others in turn."""
+    """Each family for the oldest GPU that it serves. Every other family takes the rest in turn."""
     for number, (name, family) in enumerate(FAMILIES.items()):
         served = [arch for arch in ARCHITECTURES + LIKE_SM_100 if family.serves(arch)]
-        always = {"sm_90a", served[0], ("sm_89", "sm_100a", "sm_120")[number % 3]}
+        always = {served[0], None if number % 2 else ARCHITECTURES[1 + number // 2 % 4]}
         for arch in served:
             yield pytest.param(name, arch, marks=[pytest.mark.long] * (arch not in always))
 
