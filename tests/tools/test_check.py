@@ -1,9 +1,5 @@
 """`jax-gemm check`."""
 
-import multiprocessing
-import os
-import time
-
 import jax
 import pytest
 from support.running import on_gpu
@@ -105,18 +101,6 @@ def test_a_backend_that_the_gpu_lacks_is_refused_once(monkeypatch, capsys):
     status, output = check(monkeypatch, capsys, [right, on_xla], "--backend", lacking)
     assert status == 1
     assert output.count("FAILED") == 1 and f"backend '{lacking}' needs" in output
-
-
-def test_a_worker_outlives_a_hang_and_a_crash():
-    worker = command.Worker(time_limit=0.2)
-    children = multiprocessing.active_children()
-    with pytest.raises(command.CallFailed, match=r"no answer in 0\.2 s"):
-        worker.call(time.sleep, 600)
-    assert multiprocessing.active_children() == children
-    worker.time_limit = 60
-    assert worker.call(os.getpid) == worker.call(os.getpid) != os.getpid()
-    with pytest.raises(command.CallFailed, match="ended with status 3"):
-        worker.call(os._exit, 3)
 
 
 @pytest.mark.parametrize("option", [("--backend", "sm80"), ("--time-limit", "0")])

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import re
 import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,9 +40,9 @@ from jax_gemm._src.tuning.tunings import choosing
 REPEATS = 5
 # The relative error that any row of a result may have. Rounding to FP8 is allowed four times this.
 MAX_ERROR = 2e-2
+COMPILING_THREADS = 32  # They mostly wait for NVRTC's.
 
 _EVICTED_BYTES = 256 * 2**20  # twice the largest L2
-_COMPILING_THREADS = 32  # They mostly wait for NVRTC's.
 _TRIALS_IN_A_PROFILE = 16
 _GEMM_KERNEL = re.compile(r"jax_gemm_(mma|sm90|sm100)_")
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -68,12 +69,17 @@ class Timing(NamedTuple):
         return self.error <= MAX_ERROR
 
 
-class _Programs(NamedTuple):
-    make_operands: Future[Any]
-    make_poison: Future[Any]
-    reference: Future[Any]
-    error: Future[Any]
-    plans: list[Future[Any]]
+class Programs(NamedTuple):
+    """A trial's programs. The shared ones make operands, poison, the reference and the error."""
+
+    shared: list[Future[Any]]
+    plans: dict[Plan, Future[Any]]
+
+
+class _Measured(NamedTuple):
+    plan: Plan
+    times: list[float]  # empty until the profile is read
+    error: float
 
 
 def local_gpu() -> target.Target:
@@ -115,12 +121,13 @@ def run(trials: Sequence[Trial]) -> Generator[list[tuple[Trial, list[Timing]]], 
     """
     import tqdm  # Here, so that importing the package needs only JAX.
 
-    pool = ThreadPoolExecutor(_COMPILING_THREADS)
-    waiting = ((trial, _compile(trial, pool)) for trial in trials)
+    pool = ThreadPoolExecutor(COMPILING_THREADS)
+    start = functools.partial(pool.submit, compile_program)
+    waiting = ((trial, programs_of(trial, trial.plans, start)) for trial in trials)
     started = collections.deque(itertools.islice(waiting, 2 * _TRIALS_IN_A_PROFILE))
     progress = tqdm.tqdm(desc="jax_gemm: timing plans", total=len(trials), unit="GEMM")
 
-    def next_few() -> Iterator[tuple[Trial, _Programs]]:
+    def next_few() -> Iterator[tuple[Trial, Programs]]:
         for _ in range(min(len(started), _TRIALS_IN_A_PROFILE)):
             # Later trials compile meanwhile, so the cores work while the GPU or the caller does.
             started.extend(itertools.islice(waiting, 1))
@@ -135,17 +142,91 @@ def run(trials: Sequence[Trial]) -> Generator[list[tuple[Trial, list[Timing]]], 
         pool.shutdown(cancel_futures=True)
 
 
-def _profile(trials: Iterable[tuple[Trial, _Programs]]) -> list[tuple[Trial, list[Timing]]]:
+def time_alone(programs: Programs, rest: float) -> list[Timing]:
+    """The timings of one trial's compiled plans. Any failure is raised."""
+    with _profiling() as (evicted, launches):
+        measured = _run(programs, rest, evicted, launches)
+    return _timings(measured)
+
+
+def rest_for(trial: Trial) -> float:
+    """Seconds between launches. Otherwise the GPU's power limit would slow the later plans."""
+    return 2e-6 * cost.microseconds(trial.plans[0], trial.problem, target.current())
+
+
+def programs_of(trial: Trial, plans: Sequence[Plan], start: Callable[..., Future[Any]]) -> Programs:
+    """`start` takes what `compile_program` does.
+
+    The programs pass lists of arrays, so that they can be exported.
+    """
+    types, tree = jax.tree.flatten(trial.operands)
+    maker = random_operands.maker(trial.operation, trial.operands, trial.problem)
+
+    def make_operands(noise: Array) -> list[Array]:
+        return jax.tree.leaves(maker(noise))
+
+    def make_poison() -> Any:
+        x = [jnp.zeros(a.shape, a.dtype) for a in jax.tree.leaves(trial.operands[0])]
+        return x, [jnp.full(a.shape, jnp.nan, a.dtype) for a in results]
+
+    def reference(operands: list[Array]) -> list[Array]:
+        results = bind(trial.operation.but(config=Config(backend="xla")), tree.unflatten(operands))
+        if not getattr(trial.operation, "skips_unrouted", False):
+            return results
+        written = random_operands.rows_with_experts(trial.operation, results[0].shape[-2])
+        return [a.at[..., written:, :].set(jnp.nan) for a in results]
+
+    def gemm(operands: list[Array], unused: list[Array]) -> list[Array]:
+        return bind(trial.operation, tree.unflatten(operands))
+
+    with jax.set_mesh(None):
+        results = jax.eval_shape(reference, types)
+    shared = [
+        start(make_operands, [random_operands.NOISE]),
+        start(make_poison, []),
+        start(reference, [types]),
+        start(_error, [results, results]),
+    ]
+    return Programs(shared, {plan: start(gemm, [types, results], True, plan) for plan in plans})
+
+
+def compile_program(
+    function: Callable[..., Any],
+    types: Sequence[Any],
+    donates_results: bool = False,
+    plan: Plan | None = None,
+) -> Any:
+    """With `donates_results`, it writes into the buffers of its second argument."""
+    jitted = jax.jit(function, donate_argnums=(1,) * donates_results, keep_unused=True)
+    with forcing(plan):
+        return jitted.lower(*types).compile(_UNTUNED)
+
+
+@contextlib.contextmanager
+def forcing(plan: Plan | None) -> Iterator[None]:
+    """A context in which to lower one device's GEMM with `plan`."""
+    with jax.set_mesh(None), choosing(plan and (lambda *_: plan)):
+        yield
+
+
+def _profile(trials: Iterable[tuple[Trial, Programs]]) -> list[tuple[Trial, list[Timing]]]:
     """Runs trials under one profiler session, since each takes long to start and to read."""
-    launches: list[list[float]] = []  # for each launch in order, where its time belongs
     finished = []
-    with jax.set_mesh(None), _gemm_durations() as durations:
-        evicted = jnp.zeros(_EVICTED_BYTES // 4, jnp.float32)
+    with _profiling() as (evicted, launches):
         for trial, programs in trials:
             try:
-                finished.append((trial, *_run(trial, programs, evicted, launches)))
+                finished.append((trial, _run(programs, rest_for(trial), evicted, launches)))
             except (jax.errors.JaxRuntimeError, CompileError) as error:
-                warnings.warn(f"jax_gemm could not time {trial.name}: {error}", stacklevel=4)
+                warnings.warn(f"jax_gemm could not time {trial.name}: {error}", stacklevel=5)
+    return [(trial, _timings(measured)) for trial, measured in finished]
+
+
+@contextlib.contextmanager
+def _profiling() -> Iterator[tuple[Array, list[list[float]]]]:
+    """Yields an array that fills L2, and a list of where each launch's time is to go afterwards."""
+    launches: list[list[float]] = []
+    with jax.set_mesh(None), _gemm_durations() as durations:
+        yield jnp.zeros(_EVICTED_BYTES // 4, jnp.float32), launches
     if len(durations) != len(launches):
         raise RuntimeError(
             f"the profiler saw {len(durations)} of jax_gemm's GEMM kernels, for {len(launches)} "
@@ -154,81 +235,40 @@ def _profile(trials: Iterable[tuple[Trial, _Programs]]) -> list[tuple[Trial, lis
     for times, duration in zip(launches, durations, strict=True):
         times.append(duration)
 
-    def median(times: list[float]) -> float:
-        return round(statistics.median(times), 2)
-
-    return [
-        (trial, list(map(Timing, trial.plans, map(median, times), errors)))
-        for trial, times, errors in finished
-    ]
-
-
-def _compile(trial: Trial, pool: ThreadPoolExecutor) -> _Programs:
-    def start(function: Any, *types: Any, plan: Plan | None = None, **options: Any) -> Future[Any]:
-        def compile() -> Any:
-            with jax.set_mesh(None), choosing(plan and (lambda *_: plan)):
-                return jax.jit(function, **options).lower(*types).compile(_UNTUNED)
-
-        return pool.submit(compile)
-
-    def gemm(operands: Any, unused: Any) -> list[Array]:
-        return bind(trial.operation, operands)
-
-    def reference(operands: Any) -> list[Array]:
-        results = bind(trial.operation.but(config=Config(backend="xla")), operands)
-        if not getattr(trial.operation, "skips_unrouted", False):
-            return results
-        written = random_operands.rows_with_experts(trial.operation, results[0].shape[-2])
-        return [a.at[..., written:, :].set(jnp.nan) for a in results]
-
-    def poison() -> Any:
-        x = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), trial.operands[0])
-        return x, [jnp.full(a.shape, jnp.nan, a.dtype) for a in results]
-
-    with jax.set_mesh(None):
-        results = jax.eval_shape(reference, trial.operands)
-    maker = random_operands.maker(trial.operation, trial.operands, trial.problem)
-    in_place = {"donate_argnums": 1, "keep_unused": True}
-    return _Programs(
-        start(maker, random_operands.NOISE),
-        start(poison),
-        start(reference, trial.operands),
-        start(_error, results, results),
-        [start(gemm, trial.operands, results, plan=plan, **in_place) for plan in trial.plans],
-    )
-
 
 def _run(
-    trial: Trial, programs: _Programs, evicted: Array, launches: list[list[float]]
-) -> tuple[list[list[float]], list[float]]:
-    """Checks and times each plan. Returns the lists that their times belong in, and the errors."""
+    programs: Programs, rest: float, evicted: Array, launches: list[list[float]]
+) -> list[_Measured]:
+    """Checks and times each plan."""
 
     def launch(plan: Any, operands: Any, results: Any, times: list[float]) -> Any:
         results = jax.block_until_ready(plan(operands, results))
         launches.append(times)
         return results
 
-    plans = [plan.result() for plan in programs.plans]
-    operands = programs.make_operands.result()(random_operands.noise())
-    expected, errors = jax.block_until_ready(programs.reference.result()(operands)), []
-    for plan in plans:
+    compiled = {plan: program.result() for plan, program in programs.plans.items()}
+    make_operands, make_poison, reference, error = (each.result() for each in programs.shared)
+    operands = make_operands(random_operands.noise())
+    expected, measured = jax.block_until_ready(reference(operands)), []
+    for plan, program in compiled.items():
         results = None  # Freed first, since they may fill a quarter of the memory.
         # A plan writes into the buffers that it is given, so what it fails to write stays NaN.
-        zeros, results = programs.make_poison.result()()
-        results = launch(plan, operands, results, [])
-        errors.append(float(programs.error.result()(results, expected)))
+        zeros, results = make_poison()
+        results = launch(program, operands, results, [])
+        measured.append(_Measured(plan, [], float(error(results, expected))))
         # A padded result passes through a temporary, where the next plan must not find it.
-        results = launch(plan, type(operands)(zeros, *operands[1:]), results, [])
+        results = launch(program, zeros + operands[len(zeros) :], results, [])
 
-    # Resting keeps the GPU under its power limit, which would slow the later plans.
-    rest = 2e-6 * cost.microseconds(trial.plans[0], trial.problem, target.current())
-    times: list[list[float]] = [[] for _ in plans]
-    for plan, own in list(zip(plans, times, strict=True)) * REPEATS:
+    for plan, times, _ in measured * REPEATS:
         time.sleep(rest)
         # Under PDL, a kernel's time would include waiting for the one before it.
         evicted.sum().block_until_ready()
-        results = launch(plan, operands, results, own)
-    return times, errors
+        results = launch(compiled[plan], operands, results, times)
+    return measured
+
+
+def _timings(measured: list[_Measured]) -> list[Timing]:
+    return [Timing(m.plan, round(statistics.median(m.times), 2), m.error) for m in measured]
 
 
 def _error(results: list[Array], expected: list[Array]) -> Array:

@@ -17,9 +17,9 @@ import jax_gemm
 from jax_gemm._src.backends import cuda
 from jax_gemm._src.cli import check_cases as cases
 from jax_gemm._src.cli.startup import start_jax
-from jax_gemm._src.cli.worker import CallFailed, Worker
 from jax_gemm._src.core import target
 from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.worker import CallFailed, Worker
 from jax_gemm._src.jit import nvrtc
 from jax_gemm._src.tuning.problem import Problem
 from jax_gemm._src.tuning.select import select

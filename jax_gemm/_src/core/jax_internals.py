@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import inspect
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -213,3 +215,15 @@ def compile_when_eager(primitive: Primitive) -> None:
         return results
 
     primitive.def_impl(run)
+
+
+def pickled_export(exported: jax.export.Exported) -> bytes:
+    """For the same JAX in another process. `serialize` needs flatbuffers, which is optional."""
+    return pickle.dumps(dataclasses.replace(exported, _get_vjp=None))
+
+
+def unpickled_export(pickled: bytes) -> tuple[Callable[..., Any], Any]:
+    """The function, and the types of its positional arguments."""
+    exported = pickle.loads(pickled)
+    leaves = (jax.ShapeDtypeStruct(a.shape, a.dtype) for a in exported.in_avals)
+    return exported.call, exported.in_tree.unflatten(leaves)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 from jax_gemm._src.core.config import Config
@@ -36,6 +37,19 @@ def ranked_plans(problem: Problem, target: Target, config: Config) -> tuple[Plan
     # The model has no term for spills, so only a `Config` or a measurement picks such a plan.
     default = min(ranked, key=lambda plan: spills(plan, problem))
     return (default, *(plan for plan in ranked if plan is not default))
+
+
+def sm100_plans(problem: Problem, target: Target, config: Config) -> tuple[Plan, ...]:
+    """Those that a tuning may name, fastest first. `config` need not ask for that backend."""
+    # The mainloops round differently, so under `batch_invariant` M must not choose between them.
+    is_open = config.backend is None and not config.batch_invariant
+    if not (is_open or config.backend == "sm100"):
+        return ()
+    try:
+        plans = ranked_plans(problem, target, dataclasses.replace(config, backend="sm100"))
+    except ValueError:  # The GPU has no tcgen05, or `config` forces what this mainloop lacks.
+        return ()
+    return tuple(plan for plan in plans if plan.backend == "sm100")
 
 
 def _describe(config: Config) -> str:

@@ -22,7 +22,7 @@ from jax_gemm._src.core.target import Target
 from jax_gemm._src.tuning import records
 from jax_gemm._src.tuning.plan import Plan
 from jax_gemm._src.tuning.problem import Problem
-from jax_gemm._src.tuning.ranking import ranked_plans
+from jax_gemm._src.tuning.ranking import ranked_plans, sm100_plans
 
 VARIABLE = "JAX_GEMM_TUNINGS"
 VERSION = 1
@@ -194,7 +194,7 @@ def _resolve(entry: Entry, target: Target) -> tuple[tuple[Problem, Config], Plan
     """The entry's plan among today's candidates. The file's text only ever picks one of those."""
     try:
         problem, config = records.problem_from_json(entry.problem), Config(**entry.config)
-        plans = ranked_plans(problem, target, config)
+        plans = ranked_plans(problem, target, config) + sm100_plans(problem, target, config)
     except (TypeError, ValueError, ArithmeticError, LookupError):
         return None
     return next((((problem, config), plan) for plan in plans if str(plan) == entry.plan), None)

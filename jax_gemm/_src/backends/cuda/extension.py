@@ -54,6 +54,11 @@ def register() -> None:
         jax.ffi.register_ffi_target(name, stages, platform="CUDA")
 
 
+def targets() -> list[str]:
+    """The names of the custom calls."""
+    return list(_handlers().TARGETS)
+
+
 def register_if_usable() -> None:
     """Lets an exported program run in a process that lowers nothing. Lowering reports a failure."""
     with contextlib.suppress(RuntimeError):
