@@ -57,10 +57,9 @@ def run(jobs: Sequence[Job]) -> list[Outcome]:
     if not jobs:
         return []
     pool = ThreadPoolExecutor(measurement.COMPILING_THREADS)
-    start = functools.partial(pool.submit, _export)
     try:
         exports = [
-            measurement.programs_of(job.trial, [*job.safe_plans, *job.trial.plans], start)
+            measurement.programs_of(job.trial, [*job.safe_plans, *job.trial.plans], pool, _export)
             for job in jobs
         ]
         with contextlib.closing(Worker(SETUP_TIME_LIMIT, _only_this_gpu())) as worker:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import re
 import statistics
@@ -122,8 +121,7 @@ def run(trials: Sequence[Trial]) -> Generator[list[tuple[Trial, list[Timing]]], 
     import tqdm  # Here, so that importing the package needs only JAX.
 
     pool = ThreadPoolExecutor(COMPILING_THREADS)
-    start = functools.partial(pool.submit, compile_program)
-    waiting = ((trial, programs_of(trial, trial.plans, start)) for trial in trials)
+    waiting = ((trial, programs_of(trial, trial.plans, pool, compile_program)) for trial in trials)
     started = collections.deque(itertools.islice(waiting, 2 * _TRIALS_IN_A_PROFILE))
     progress = tqdm.tqdm(desc="jax_gemm: timing plans", total=len(trials), unit="GEMM")
 
@@ -154,8 +152,10 @@ def rest_for(trial: Trial) -> float:
     return 2e-6 * cost.microseconds(trial.plans[0], trial.problem, target.current())
 
 
-def programs_of(trial: Trial, plans: Sequence[Plan], start: Callable[..., Future[Any]]) -> Programs:
-    """`start` takes what `compile_program` does.
+def programs_of(
+    trial: Trial, plans: Sequence[Plan], pool: ThreadPoolExecutor, build: Callable[..., Any]
+) -> Programs:
+    """Starts building them. `build` takes what `compile_program` does.
 
     The programs pass lists of arrays, so that they can be exported.
     """
@@ -170,24 +170,26 @@ def programs_of(trial: Trial, plans: Sequence[Plan], start: Callable[..., Future
         return x, [jnp.full(a.shape, jnp.nan, a.dtype) for a in results]
 
     def reference(operands: list[Array]) -> list[Array]:
-        results = bind(trial.operation.but(config=Config(backend="xla")), tree.unflatten(operands))
+        in_xla = trial.operation.but(config=Config(backend="xla"))
+        results = bind(in_xla, jax.tree.unflatten(tree, operands))
         if not getattr(trial.operation, "skips_unrouted", False):
             return results
         written = random_operands.rows_with_experts(trial.operation, results[0].shape[-2])
         return [a.at[..., written:, :].set(jnp.nan) for a in results]
 
     def gemm(operands: list[Array], unused: list[Array]) -> list[Array]:
-        return bind(trial.operation, tree.unflatten(operands))
+        return bind(trial.operation, jax.tree.unflatten(tree, operands))
 
     with jax.set_mesh(None):
         results = jax.eval_shape(reference, types)
     shared = [
-        start(make_operands, [random_operands.NOISE]),
-        start(make_poison, []),
-        start(reference, [types]),
-        start(_error, [results, results]),
+        pool.submit(build, make_operands, [random_operands.NOISE]),
+        pool.submit(build, make_poison, []),
+        pool.submit(build, reference, [types]),
+        pool.submit(build, _error, [results, results]),
     ]
-    return Programs(shared, {plan: start(gemm, [types, results], True, plan) for plan in plans})
+    own = {plan: pool.submit(build, gemm, [types, results], True, plan) for plan in plans}
+    return Programs(shared, own)
 
 
 def compile_program(

@@ -31,5 +31,5 @@ def _log_once() -> None:
     _logger.warning(
         "jax_gemm on this GPU leaves large dense 16-bit GEMMs to XLA and runs the rest on its mma "
         'kernels. Config(backend="sm100") has tcgen05 kernels, which have not run on Blackwell '
-        "hardware: try them with `jax-gemm check --backend sm100`."
+        "hardware: try them with `jax-gemm check --backend sm100` and jax_gemm.tune."
     )
