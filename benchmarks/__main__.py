@@ -1,4 +1,4 @@
-"""Times jax_gemm beside stock JAX and, where they are installed, cuBLAS, CUTLASS and Humming.
+"""Times jax_gemm beside stock JAX and those installed of PyTorch, DeepGEMM, SonicMoE and Humming.
 
 Every result is checked before it is timed. Filters take shell patterns, as in
 `python -m benchmarks --suites 'grouped*' --cases 'qwen*' --skip ragged_dot`.
@@ -20,7 +20,8 @@ from typing import Any
 import jax
 
 import jax_gemm as jg
-from benchmarks import cases, report, runner, suites, timing
+from benchmarks import cases, optional_peers, report, runner, suites, timing
+from benchmarks.contender import Contender
 from benchmarks.optional_torch import torch, torch_shares_device
 from benchmarks.results import H100, CaseResult, Ceilings
 
@@ -46,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     setting = {
         "command": shlex.join(["python", "-m", "benchmarks", *argv]),
         "device": device,
-        "versions": {"JAX": jax.__version__} | ({"PyTorch": torch.__version__} if torch else {}),
+        "versions": _versions(),
         "method": dataclasses.asdict(method),
         "ceilings": ceilings and ceilings._asdict(),
     }
@@ -65,6 +66,13 @@ def main(argv: Sequence[str]) -> int:
         _progress(f"{time.monotonic() - start:4.0f} s  {position} {report.summary(result)}")
     print(report.markdown(results, ceilings))
     return int(any(outcome.failure for result in results for outcome in result.outcomes.values()))
+
+
+def _versions() -> dict[str, str]:
+    pytorch = {"PyTorch": torch.__version__} if torch else {}
+    return (
+        {"jax_gemm": jg.__version__, "JAX": jax.__version__} | pytorch | optional_peers.versions()
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -117,7 +125,7 @@ def _lineups(options: argparse.Namespace) -> list[runner.Lineup]:
     _require_matches("contender", options.contenders + options.skip, names)
     configs = dict(map(_named_config, options.configs))
 
-    def is_wanted(contender: suites.Contender) -> bool:
+    def is_wanted(contender: Contender) -> bool:
         asked = _matches(contender.name, options.contenders)
         return (
             (asked if options.contenders else not contender.optional)

@@ -17,26 +17,31 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.optional_peers import library
+
 _SMOOTHED_STEPS = 10
 
 
 def speedups(run: dict[str, Any]) -> dict[str, list[float]]:
     """For each suite, the time of its first peers over ours, in the cases that timed them all."""
     found: dict[str, list[float]] = {}
+    names: dict[str, list[str]] = {}
     for case in run["cases"]:
         outcomes = case["outcomes"]
-        if not outcomes.get("ours", {}).get("versus"):
+        ran = [
+            [name for name in wanted if name in outcomes]
+            for wanted in outcomes.get("ours", {}).get("versus", ())
+        ]
+        if not (peers := next(filter(None, ran), None)):
             continue
-        peers = [name for name in outcomes["ours"]["versus"][0] if name in outcomes]
         ours, *others = (outcomes[name]["microseconds"] for name in ("ours", *peers))
-        if ours and others and all(others):
-            label = f"{case['suite']} vs {', '.join(peers)}"
-            found.setdefault(label, []).append(min(others) / ours)
-    return found
+        if ours and all(others):
+            found.setdefault(case["suite"], []).append(min(others) / ours)
+            names.setdefault(case["suite"], []).extend(map(library, peers))
+    return {f"{suite} vs {', '.join(dict.fromkeys(names[suite]))}": found[suite] for suite in found}
 
 
-def _speed_figure(run: dict[str, Any]) -> Figure:
-    suites = speedups(run)
+def speed_figure(suites: dict[str, list[float]], device: str) -> Figure:
     if not suites:
         raise ValueError("the run timed ours beside no peer")
     figure = Figure(figsize=(8, 1.2 + 0.34 * len(suites)), layout="constrained")
@@ -49,7 +54,7 @@ def _speed_figure(run: dict[str, Any]) -> Figure:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.use_sticky_edges = False
-    axes.set_xlabel(f"The peer's time over ours, on {run['device']}")
+    axes.set_xlabel(f"The fastest peer's time over ours, on {device}")
     return figure
 
 
@@ -69,7 +74,10 @@ def _loss_figure(run: dict[str, Any]) -> Figure:
 
 
 def draw(run: dict[str, Any], path: Path) -> None:
-    figure = _loss_figure(run) if "runs" in run else _speed_figure(run)
+    save(_loss_figure(run) if "runs" in run else speed_figure(speedups(run), run["device"]), path)
+
+
+def save(figure: Figure, path: Path) -> None:
     # Text stays text, and the same run gives the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jax_gemm"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,4 +1,4 @@
-"""Humming, the peer for 4-bit weights, with bfloat16 activations and its own heuristics.
+"""Humming, with its own heuristics: 4-bit weights with bfloat16 activations, and blockwise FP8.
 
 As in `torch_peers`, each function takes one set of JAX operands and returns the call to time.
 A `layout` is Humming's GEMM type. "grouped_contiguous" takes rows that are sorted by expert;
@@ -16,9 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from humming.forward import humming_forward
+from humming.forward import humming_forward, may_process_input
 from humming.ops import get_stream_k_locks_numel
-from humming.schema import HummingWeightSchema
+from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 from humming.tune import get_heuristics_config
 from jax import Array
@@ -36,18 +36,23 @@ _DTYPES = {
     "nvfp4": {"b_dtype": "float4e2m1", "bs_dtype": "float8e4m3", "weight_scale_2_type": "tensor"},
     "int4": {"b_dtype": "uint4", "bs_dtype": "bfloat16"},
 }
+_FP8_W = {"b_dtype": "float8e4m3", "weight_scale_group_size": 128, "weight_scale_group_size_n": 128}
+_FP8_X = {"a_dtype": "float8e4m3", "input_scale_group_size": 128}
+_SWIGLU = {"activation_type": "binary_split", "activation_impl": "a / (1.f + __expf(-a)) * b"}
 # As vLLM asks for, so that a shape like 2880 can have large tiles.
 _PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
 
 
 def gemm(o: GemmOperands, layout: str) -> Call:
-    x = shared(o.x)
+    is_fp8 = isinstance(o.x, jg.BlockScaled)
+    x, scales = map(shared, (o.x.values, o.x.scales)) if is_fp8 else (shared(o.x), None)
     kernel = _Kernel(o.w, len(x), layout)
     if o.group_sizes is None:
-        return functools.partial(kernel, x)
+        return functools.partial(kernel, x, scales)
     sizes = np.asarray(o.group_sizes)
     expert_ids = torch.tensor(np.repeat(np.arange(len(sizes)), sizes)).to(x.device, torch.int32)
-    return functools.partial(kernel, x, triton_glue.sort(expert_ids, len(sizes), kernel.tile))
+    order = triton_glue.sort(expert_ids, len(sizes), kernel.tile)
+    return functools.partial(kernel, x, scales, order)
 
 
 def layer(o: LayerOperands, layout: str) -> Call:
@@ -57,33 +62,39 @@ def layer(o: LayerOperands, layout: str) -> Call:
 
     def indexed() -> Tensor:
         order = triton_glue.sort(expert_ids, experts, gate_up.tile)
-        hidden = triton_glue.swiglu(gate_up(x, order, top_k))
+        hidden = down.swiglu(gate_up(x, None, order, top_k))
         if down.tile != gate_up.tile:
             order = triton_glue.sort(expert_ids, experts, down.tile)
-        return triton_glue.combine(down(hidden, order), router_weights, None)
+        return triton_glue.combine(down(*hidden, order), router_weights, None)
 
     def contiguous() -> Tensor:
         order = triton_glue.sort(expert_ids, experts, 1)
-        hidden = triton_glue.swiglu(gate_up(triton_glue.gather(x, order.pairs, top_k), order))
-        return triton_glue.combine(down(hidden, order), router_weights, order.rows)
+        hidden = down.swiglu(gate_up(triton_glue.gather(x, order.pairs, top_k), None, order))
+        return triton_glue.combine(down(*hidden, order), router_weights, order.rows)
 
     return indexed if layout == "indexed" else contiguous
 
 
 class _Weight:
-    """A PackedWeight's values as Humming stores them."""
+    """A quantised weight's values as Humming stores them."""
 
-    def __init__(self, w: jg.PackedWeight) -> None:
+    def __init__(self, w: jg.PackedWeight | jg.BlockScaled) -> None:
         self._source = w  # Its id is a key in `_WEIGHTS`, so it must live as long.
-        tensors = {name: shared(a) for name, a in _checkpoint_tensors(w).items()}
-        if w.format == "mxfp4":
-            tensors["weight_scale"] = tensors["weight_scale"].view(torch.float8_e8m0fnu)
+        if isinstance(w, jg.BlockScaled):
+            schemas = HummingWeightSchema(**_FP8_W), HummingInputSchema(**_FP8_X)
+            tensors = {
+                "weight": shared(w.values).view(torch.int32),
+                "weight_scale": shared(w.scales),
+            }
+        else:
+            groups = {"weight_scale_group_size": w.group_size, "has_zero_point": w.has_zeros}
+            schemas = HummingWeightSchema(**_DTYPES[w.format], **groups), None
+            tensors = {name: shared(a) for name, a in _checkpoint_tensors(w).items()}
+            if w.format == "mxfp4":
+                tensors["weight_scale"] = tensors["weight_scale"].view(torch.float8_e8m0fnu)
         *experts, n, k = w.shape
-        schema = HummingWeightSchema(
-            **_DTYPES[w.format], weight_scale_group_size=w.group_size, has_zero_point=w.has_zeros
-        )
         self.config, self.tensors = prepare_and_transform_humming_tensors(
-            tensors, n, k, schema, None, *experts, **_PADDING, torch_dtype=torch.bfloat16
+            tensors, n, k, *schemas, *experts, **_PADDING, torch_dtype=torch.bfloat16
         )
         device = tensors["weight"].device
         self.locks = torch.zeros(get_stream_k_locks_numel(), dtype=torch.int32, device=device)
@@ -97,13 +108,22 @@ _WEIGHTS: weakref.WeakValueDictionary[int, _Weight] = weakref.WeakValueDictionar
 class _Kernel:
     """The GEMM that Humming chooses for `m` rows."""
 
-    def __init__(self, w: jg.PackedWeight, m: int, layout: str) -> None:
+    def __init__(self, w: jg.PackedWeight | jg.BlockScaled, m: int, layout: str) -> None:
         self._weight = _WEIGHTS[id(w)] = _WEIGHTS.get(id(w)) or _Weight(w)
         self._layout = layout
         self._tuning = get_heuristics_config(self._weight.config, shape_m=m, gemm_type=layout)
         self.tile = self._tuning["block_shape"][0] if layout == "indexed" else 1
 
-    def __call__(self, x: Tensor, order: Any = None, top_k: int = 1) -> Tensor:
+    def swiglu(self, gate_up: Tensor) -> tuple[Tensor, Tensor | None]:
+        """This GEMM's x and its scales. In FP8, one kernel of Humming's makes both."""
+        if not self._weight.config.input_quant_mode.should_quantize:
+            return triton_glue.swiglu(gate_up), None
+        return may_process_input(self._weight.config, gate_up, **_SWIGLU)[:2]
+
+    def __call__(
+        self, x: Tensor, scales: Tensor | None, order: Any = None, top_k: int = 1
+    ) -> Tensor:
+        """With FP8 weights, an x that has no `scales` is quantised first."""
         routing: dict[str, Any] = {}
         if self._layout == "grouped_contiguous":
             routing.update(expert_layout=order.offsets)
@@ -113,6 +133,7 @@ class _Kernel:
         return humming_forward(
             self._weight.config,
             x,
+            input_scale=scales,
             **self._weight.tensors,
             **routing,
             locks=self._weight.locks,

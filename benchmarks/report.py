@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -61,14 +62,18 @@ def _columns(cases: Sequence[CaseResult], ceilings: Ceilings | None) -> Iterator
         outcomes = [case.outcomes.get(name) for case in cases]
         return [value(o, o.microseconds) if o and o.microseconds else None for o in outcomes]
 
-    versus = {name: outcome.versus for case in cases for name, outcome in case.outcomes.items()}
+    versus: dict[str, list[tuple[tuple[str, ...], ...]]] = {}
+    for case in cases:
+        for name, outcome in case.outcomes.items():
+            versus.setdefault(name, []).append(outcome.versus)
     times = {name: each(name, lambda _, time: time) for name in versus}
     for name in versus:
         yield _Column(name, times[name], ".1f")
     for name, comparisons in versus.items():
-        for wanted in comparisons:
+        for by_case in itertools.zip_longest(*comparisons, fillvalue=()):
+            wanted = dict.fromkeys(itertools.chain(*by_case))  # Some peers lack some shapes.
             if peers := [peer for peer in wanted if peer in times]:
-                ratios = list(map(_ratio, times[name], *(times[peer] for peer in peers)))
+                ratios = [_ratio(case, name, peers) for case in cases]
                 yield _Column(f"{name} vs {', '.join(peers)}", ratios, ".3f", averaged=True)
     yield _Column("TFLOP/s", each("ours", lambda o, time: o.cost.flops / time / 1e6), ".0f")
     yield _Column("TB/s", each("ours", lambda o, time: o.cost.bytes / time / 1e6), ".2f")
@@ -80,10 +85,12 @@ def _columns(cases: Sequence[CaseResult], ceilings: Ceilings | None) -> Iterator
         yield _Column(f"{name} temporaries, MB", megabytes, ".0f")
 
 
-def _ratio(time: float | None, *peer_times: float | None) -> float | None:
-    """None if any of them is missing: a peer that failed might have been the best."""
+def _ratio(case: CaseResult, name: str, peers: Sequence[str]) -> float | None:
+    """None if any of them failed: that peer might have been the best."""
+    time = case.outcomes[name].microseconds if name in case.outcomes else None
+    peer_times = [case.outcomes[peer].microseconds for peer in peers if peer in case.outcomes]
     known = [peer_time for peer_time in peer_times if peer_time]
-    return min(known) / time if time and len(known) == len(peer_times) else None
+    return min(known) / time if time and known and len(known) == len(peer_times) else None
 
 
 def _cell(value: float | None, style: str) -> str:

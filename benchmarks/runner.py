@@ -22,8 +22,8 @@ import jax.numpy as jnp
 import jax_gemm as jg
 from benchmarks import operands, problems, timing, torch_peers
 from benchmarks.cases import Case
+from benchmarks.contender import Contender
 from benchmarks.results import H100, CaseResult, Outcome
-from benchmarks.suites import Contender
 
 Lineup = tuple[Case, Sequence[Contender]]
 
@@ -126,7 +126,7 @@ def _compile_chain(contender: Contender, length: int) -> tuple[Any, int | None]:
     program = chain.lower([link] * length).compile(_TIMED_OPTIONS)
     if not isinstance(contender.problem, problems.MoE):
         return program, None
-    memory: Any = once.lower(link).compile().memory_analysis()
+    memory: Any = (program if length == 1 else once.lower(link).compile()).memory_analysis()
     return program, memory.temp_size_in_bytes
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import jax_gemm as jg
-from benchmarks import layers, operands, problems, torch_peers
+from benchmarks import layers, operands, optional_peers, problems, torch_peers
 from benchmarks.cases import Case, Dense, Grouped, Layer, Matrix
+from benchmarks.contender import Contender
 from benchmarks.operands import (
     BackwardOperands,
     FrozenOperands,
@@ -23,39 +23,11 @@ from benchmarks.operands import (
     GradientOperands,
     LayerInputs,
 )
-from benchmarks.optional_torch import torch_has_gpu
 
 # lax.ragged_dot multiplies every row by every expert. Beyond this many pairs it takes too long.
 _RAGGED_DOT_LIMIT = 65536
 
 _ALL_TRAINED = ("x", "w_gate_up", "w_down", "router_weights")
-
-
-@dataclasses.dataclass(frozen=True)
-class Contender:
-    """One way to solve a problem.
-
-    Attributes:
-        function: in JAX, from one set of operands to the result; ours also take `config`. In
-            PyTorch, from one set of operands to the call that gives the result.
-        runs_as: a jitted chain, a CUDA graph, or PyTorch's own launches with their gaps left out.
-        versus: one entry per ratio to report, naming the contenders whose best time it is against.
-        optional: runs only when asked for.
-        installed: False for a peer that this machine lacks, which is left out.
-    """
-
-    name: str
-    problem: problems.Problem
-    function: Callable[..., Any]
-    runs_as: Literal["jit", "graph", "launches"] = "jit"
-    versus: tuple[tuple[str, ...], ...] = ()
-    optional: bool = False
-    installed: bool = True
-
-    def configured(self, name: str, config: jg.Config) -> Contender:
-        """A copy of one of ours that runs with `config`, to be compared with the original."""
-        function = functools.partial(self.function, config=config)
-        return dataclasses.replace(self, name=name, function=function, versus=((self.name,),))
 
 
 def contenders(case: Case) -> list[Contender]:
@@ -74,12 +46,12 @@ def contenders(case: Case) -> list[Contender]:
 
 def _dense(shape: Dense) -> list[Contender]:
     problem = problems.Gemm(GemmInputs(shape))
-    return [
-        _our_gemm("ours", problem, versus=(("xla", "cublas"),)),
+    peers = [
         Contender("xla", problem, _einsum),
         Contender("cublas", problem, torch_peers.cublas, "graph"),
-        _our_kn_gemm(shape),
+        *optional_peers.deepgemm(problem),
     ]
+    return [_our_gemm("ours", problem, versus=(_names(peers),)), *peers, _our_kn_gemm(shape)]
 
 
 def _dense_gradient(shape: Dense) -> list[Contender]:
@@ -101,9 +73,11 @@ def _grouped(shape: Grouped) -> list[Contender]:
     ragged_dot = Contender(
         "ragged_dot", kn.problem, lambda o: jax.lax.ragged_dot(o.x, o.w, o.group_sizes)
     )
+    cutlass = Contender("cutlass", problem, torch_peers.cutlass, "graph")
+    peers = [cutlass, *optional_peers.deepgemm(problem)]
     return [
-        _our_gemm("ours", problem, versus=(("cutlass",), ("ragged_dot",))),
-        Contender("cutlass", problem, torch_peers.cutlass, "graph"),
+        _our_gemm("ours", problem, versus=(_names(peers), ("ragged_dot",))),
+        *peers,
         *_if_small(shape, ragged_dot),
         kn,
     ]
@@ -127,9 +101,14 @@ def _weight_gradient(shape: Grouped) -> list[Contender]:
 
 def _fp8(shape: Dense) -> list[Contender]:
     problem = problems.Gemm(GemmInputs(shape, w_format="fp8", fp8_x=True))
-    return [
-        _our_gemm("ours", problem, versus=(("cublas-blockwise",), ("xla-dequant",))),
+    peers = [
         Contender("cublas-blockwise", problem, torch_peers.cublas_blockwise, "graph"),
+        *optional_peers.deepgemm(problem),
+        *optional_peers.humming(problem),
+    ]
+    return [
+        _our_gemm("ours", problem, versus=(_names(peers), ("xla-dequant",))),
+        *peers,
         Contender("xla-dequant", problem, _einsum),
         _our_quantizing_gemm(shape),
     ]
@@ -137,8 +116,10 @@ def _fp8(shape: Dense) -> list[Contender]:
 
 def _fp8_grouped(shape: Grouped) -> list[Contender]:
     problem = problems.Gemm(GemmInputs(shape, w_format="fp8", fp8_x=True))
+    peers = [*optional_peers.deepgemm(problem), *optional_peers.humming(problem)]
     return [
-        _our_gemm("ours", problem, versus=(("ours-bf16",),)),
+        _our_gemm("ours", problem, versus=(_names(peers), ("ours-bf16",))),
+        *peers,
         _our_gemm("ours-bf16", problems.Gemm(GemmInputs(shape))),
         _our_quantizing_gemm(shape),
     ]
@@ -208,12 +189,14 @@ def _moe(shape: Layer, trained: tuple[str, ...] = ()) -> list[Contender]:
         return Contender(name, problems.MoE(inputs, trained), function, **roles)
 
     joined = LayerInputs(shape)
-    ours = entrant("ours", layers.whole, joined, versus=(("torch-compile",), ("ragged_dot",)))
+    versus = ("torch-compile", "sonicmoe"), ("ragged_dot",)
+    ours = entrant("ours", layers.whole, joined, versus=versus)
     compiled = torch_peers.compiled_training_step if trained else torch_peers.compiled_layer
     ragged_dot = entrant("ragged_dot", layers.on_ragged_dot, LayerInputs(shape, w_layout="kn"))
     return [
         ours,
         Contender("torch-compile", ours.problem, compiled, "launches"),
+        optional_peers.sonicmoe(problems.MoE(joined, trained)),
         *_if_small(shape, ragged_dot),
         entrant("ours-parts", layers.from_parts, joined, versus=(("ours",),)),
         entrant("ours-pair", layers.whole, LayerInputs(shape, is_pair=True), versus=(("ours",),)),
@@ -245,17 +228,19 @@ def _moe_lora(shape: Layer) -> list[Contender]:
 
 def _moe_fp8(shape: Layer) -> list[Contender]:
     problem = problems.MoE(LayerInputs(shape, w_format="fp8"))
+    peers = optional_peers.humming(problem)
     return [
-        Contender("ours", problem, layers.whole, versus=(("ours-bf16",),)),
+        Contender("ours", problem, layers.whole, versus=(_names(peers), ("ours-bf16",))),
+        *peers,
         Contender("ours-bf16", problems.MoE(LayerInputs(shape)), layers.whole),
     ]
 
 
 def _w4(shape: Dense | Grouped, w_format: str) -> list[Contender]:
     problem = problems.Gemm(GemmInputs(shape, w_format=w_format))
-    peers = _humming(problem)
+    peers = optional_peers.humming(problem)
     return [
-        _our_gemm("ours", problem, versus=(tuple(peer.name for peer in peers), ("ours-bf16",))),
+        _our_gemm("ours", problem, versus=(_names(peers), ("ours-bf16",))),
         *peers,
         _our_gemm("ours-bf16", problems.Gemm(GemmInputs(shape)), optional=True),
     ]
@@ -263,10 +248,9 @@ def _w4(shape: Dense | Grouped, w_format: str) -> list[Contender]:
 
 def _w4_moe(shape: Layer, w_format: str) -> list[Contender]:
     problem = problems.MoE(LayerInputs(shape, w_format=w_format))
-    peers = _humming(problem)
-    versus = (tuple(peer.name for peer in peers), ("ours-bf16",))
+    peers = optional_peers.humming(problem)
     return [
-        Contender("ours", problem, layers.whole, versus=versus),
+        Contender("ours", problem, layers.whole, versus=(_names(peers), ("ours-bf16",))),
         *peers,
         Contender("ours-bf16", problems.MoE(LayerInputs(shape)), layers.whole, optional=True),
     ]
@@ -328,23 +312,8 @@ def _our_quantizing_gemm(shape: Dense | Grouped) -> Contender:
     return _our_gemm("ours-bf16-x", problem, versus=(("ours",),), optional=True)
 
 
-def _humming(problem: problems.Gemm | problems.MoE) -> list[Contender]:
-    """Humming in each of its layouts that fits the problem."""
-
-    def prepare(layout: str, o: Any) -> Any:
-        from benchmarks import humming_peer  # Importing it needs Humming.
-
-        is_layer = isinstance(problem, problems.MoE)
-        return humming_peer.layer(o, layout) if is_layer else humming_peer.gemm(o, layout)
-
-    layouts = {"humming-indexed": "indexed", "humming-contiguous": "grouped_contiguous"}
-    if isinstance(problem.inputs.shape, Dense):
-        layouts = {"humming": "dense"}
-    installed = importlib.util.find_spec("humming") is not None and torch_has_gpu()
-    return [
-        Contender(name, problem, functools.partial(prepare, layout), "graph", installed=installed)
-        for name, layout in layouts.items()
-    ]
+def _names(peers: list[Contender]) -> tuple[str, ...]:
+    return tuple(peer.name for peer in peers)
 
 
 def _if_small(shape: Grouped | Layer, ragged_dot: Contender) -> list[Contender]:

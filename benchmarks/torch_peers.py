@@ -1,7 +1,8 @@
 """The peers that PyTorch brings: cuBLAS, CUTLASS and a compiled MoE layer.
 
 Each takes one set of JAX operands, lays them out as its library wants at no charge, and returns the
-call to time. Memory is shared through DLPack.
+call to time. Memory is shared through DLPack. A call whose result is not laid out as ours is
+returns a function that does that, also at no charge.
 """
 
 from __future__ import annotations
@@ -73,6 +74,7 @@ def shared(a: jax.Array) -> Tensor:
 
 
 def to_jax(result: Any) -> Any:
+    result = result() if callable(result) else result
     return jax.tree.map(lambda tensor: jnp.from_dlpack(tensor.detach().contiguous()), result)
 
 
@@ -105,6 +107,7 @@ def _capture_stream() -> Any:
 
 @functools.cache
 def _compiled_layer() -> Callable[..., Tensor]:
+    torch._dynamo.config.recompile_limit = 256  # Each case is a compilation, and the default is 8.
     return torch.compile(_layer, dynamic=False, fullgraph=True)
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import json
 import warnings
 from pathlib import Path
@@ -19,10 +20,17 @@ SMALL_FILE = Path(__file__).with_name("small_cases.json")
 SMALL = {case.suite: case for case in cases.load(SMALL_FILE)}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def noise_is_drawn_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operands, "noise", functools.cache(operands.noise))
+        yield
+
+
 @pytest.fixture
 def run_command(tmp_path):
     def run(*arguments):
-        quick = ["--repeats=2", "--pause=0", "--max-chain=2", f"--case-file={SMALL_FILE}"]
+        quick = ["--repeats=2", "--pause=0", "--max-chain=1", f"--case-file={SMALL_FILE}"]
         status = main([*quick, f"--output={tmp_path / 'run'}", *arguments])
         saved = json.loads((tmp_path / "run.json").read_text())
         return status, saved["cases"], (tmp_path / "run.md").read_text()
@@ -32,9 +40,12 @@ def run_command(tmp_path):
 
 @pytest.mark.parametrize("suite", SMALL)
 def test_every_contender_is_checked_and_timed(run_command, suite):
-    # cuBLAS's blockwise GEMM and Humming have no CPU twin, and torch.compile takes too long.
-    skipped = ["cublas-blockwise", "torch-compile", "humming*"]
-    status, (case,), table = run_command("--suites", suite, "--contenders=*", "--skip", *skipped)
+    # These have no CPU twin, or take too long to compile.
+    skipped = ["cublas-blockwise", "deepgemm*", "humming*", "sonicmoe", "torch-compile"]
+    chain = 2 if suite == "moe-fp8" else 1  # A longer chain takes longer to compile.
+    status, (case,), table = run_command(
+        "--suites", suite, f"--max-chain={chain}", "--contenders=*", "--skip", *skipped
+    )
     assert [outcome["failure"] for outcome in case["outcomes"].values() if outcome["failure"]] == []
     assert status == 0
     for name, outcome in case["outcomes"].items():
@@ -139,6 +150,16 @@ def test_the_default_cases_cover_every_suite_and_spare_ragged_dot_the_large_ones
     assert small == ["mixtral-down-m8192"]
 
 
+def test_a_peer_enters_only_the_shapes_that_it_takes():
+    def peers(suite, shape):
+        return suites.contenders(cases.Case(suite, "case", shape))[0].versus[0]
+
+    assert peers("dense", cases.Dense(8, 64, 128)) == ("xla", "cublas", "deepgemm", "deepgemm-pdl")
+    assert peers("dense", cases.Dense(8, 64, 128, batch=2)) == ("xla", "cublas")
+    assert "humming" in peers("fp8", cases.Dense(8, 256, 128))
+    assert "humming" not in peers("fp8", cases.Dense(8, 192, 128))
+
+
 def test_routing_picks_distinct_experts_by_their_odds():
     (ids,) = operands.routings(cases.Layer(20_000, 2, 8, 8, (0.7, 0.2, 0.1)))
     assert (ids[:, 0] != ids[:, 1]).all()
@@ -179,14 +200,16 @@ def test_the_table_compares_with_the_best_peer():
         case("first", ours=2, a=4, b=6),
         case("second", ours=8, a=80, b=64),
         case("third", ours=4, a=1, b=None),
+        case("lacks b", ours=4, a=16),
     ]
-    assert report.markdown(results, H100).splitlines()[-6:] == [
+    assert report.markdown(results, H100).splitlines()[-7:] == [
         "| case | ours | a | b | ours vs a, b | TFLOP/s | of roofline |",
         "| --- | --: | --: | --: | --: | --: | --: |",
         "| first | 2.0 | 4.0 | 6.0 | 2.000 | 410 | 50% |",
         "| second | 8.0 | 80.0 | 64.0 | 8.000 | 102 | 12% |",
         "| third | 4.0 | 1.0 |  |  | 205 | 25% |",
-        "| geometric mean |  |  |  | **4.000** (2 of 3) |  | **25%** |",
+        "| lacks b | 4.0 | 16.0 |  | 4.000 | 205 | 25% |",
+        "| geometric mean |  |  |  | **4.000** (3 of 4) |  | **25%** |",
     ]
 
 
