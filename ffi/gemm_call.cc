@@ -135,19 +135,40 @@ ffi::Error GemmCall::set_scales(const Buffer& x_scales, const Buffer& w_scales, 
              block_n);
   arguments_.note(x_scales), arguments_.note(w_scales);
   p_.scales = {x_scales.data<float>(),
-               {w_scales.data()},
+               {w_scales.data(), nullptr, nullptr},
                int(ceil_div(p_.k, s_.scale_block)),
-               int(ceil_div(p_.w.rows, block_n)),
+               int(ceil_div(p_.n + p_.up_offset, block_n)),
                __builtin_ctz(block_n)};
-  JG_RETURN_IF_ERROR(x_scales.check_size(x_.rows(), p_.scales.k_blocks));
+  if (s_.kind == KernelKind::kGroupedWgrad) {
+    const auto check = [&](const Buffer& scales, int columns) {
+      JG_RETURN_IF_ERROR(scales.check(Type::kF32, 2, 8));
+      return scales.check_size(p_.scales.k_blocks,
+                               ceil_div(columns, kWgradScaleColumns) * kWgradScaleColumns);
+    };
+    JG_RETURN_IF_ERROR(check(x_scales, p_.m));
+    return check(w_scales, p_.n);
+  }
+  if (!quantizes_x()) JG_RETURN_IF_ERROR(x_scales.check_size(x_.rows(), p_.scales.k_blocks));
   JG_RETURN_IF_ERROR(
       w_scales.check_size(w_.rows() / p_.w.rows * p_.scales.n_blocks, p_.scales.k_blocks));
 
   if (s_.pairing == Pairing::kNone) return ffi::Error::Success();
   Buffer second;
   JG_RETURN_IF_ERROR(take_second("the second w's scales", w_scales, Type::kF32, second));
-  p_.w2_scales = {second.data()};
+  p_.w2_scales.values = second.data();
   return ffi::Error::Success();
+}
+
+ffi::Error GemmCall::take_scales(int block_n) {
+  if (s_.scale_block == 0) return ffi::Error::Success();
+  const auto take = [&](const char* name, Buffer& scales) {
+    JG_RETURN_IF_ERROR(arguments_.take(name, scales));
+    return scales.check(Type::kF32, 2, 4);
+  };
+  Buffer x_scales, w_scales;
+  if (!quantizes_x()) JG_RETURN_IF_ERROR(take("x_scales", x_scales));
+  JG_RETURN_IF_ERROR(take("w_scales", w_scales));
+  return set_scales(x_scales, w_scales, block_n);
 }
 
 ffi::Error GemmCall::set_batch(uint32_t summed_axes) {
@@ -177,7 +198,8 @@ ffi::Error GemmCall::set_groups(const Buffer& bounds, bool are_sizes, bool has_i
   JG_RETURN_IF_ERROR(bounds.check_indices());
   arguments_.note(bounds);
   const int count = bounds.columns() - !are_sizes;
-  p_.groups = {bounds.data<int>(), nullptr, count, int(experts), are_sizes};
+  p_.groups = {bounds.data<int>(), nullptr, count, int(experts), are_sizes, false};
+  group_rows_ = count;
   if (!has_ids) {
     JG_REQUIRE(count == experts, bounds, " must describe one group for each of ", experts,
                " experts");
@@ -208,6 +230,19 @@ ffi::Error GemmCall::set_contracted_groups(const Buffer& bounds, bool are_sizes,
   return set_groups(bounds, are_sizes, has_ids, experts);
 }
 
+ffi::Error GemmCall::set_unsorted_pairs(const Buffer& expert_ids) {
+  JG_RETURN_IF_ERROR(expert_ids.check_indices());
+  arguments_.note(expert_ids);
+  JG_REQUIRE(w_.rank() == 3, w_, " must have 3 axes");
+  result_rows_ = expert_ids.columns(), group_rows_ = w_.axis(0);
+  JG_REQUIRE(p_.m == 1 && result_rows_ % x_.rows() == 0, x_,
+             " must be matrices of one row, each for equally many of ", expert_ids);
+  JG_REQUIRE(!quantizes_x() || p_.k % 16 == 0, x_, " must have a multiple of 16 columns");
+  p_.groups = {nullptr, expert_ids.data<int>(), int(result_rows_), int(group_rows_), false, false};
+  p_.pairs_per_x_row = result_rows_ / x_.rows();
+  return ffi::Error::Success();
+}
+
 ffi::Error GemmCall::set_input(const InputPort& port, int repeat, Input& input) {
   Buffer buffer;
   JG_RETURN_IF_ERROR(arguments_.take("an epilogue operand", buffer));
@@ -216,7 +251,7 @@ ffi::Error GemmCall::set_input(const InputPort& port, int repeat, Input& input) 
   input = {buffer.data(), int(ceil_div(p_.n, 2) * 2), int(buffer.rows()), repeat};
   const int64_t rows = port.rows == RowMap::kOnly    ? 1
                        : port.rows == RowMap::kSame  ? result_rows_
-                       : port.rows == RowMap::kGroup ? p_.groups.count
+                       : port.rows == RowMap::kGroup ? group_rows_
                                                      : buffer.rows();
   JG_RETURN_IF_ERROR(buffer.check_size(rows, port.parts * (port.by_column ? input.pitch : 1)));
 
@@ -283,7 +318,7 @@ ffi::Error GemmCall::set_tile_counter() {
 
 ffi::Error GemmCall::launch(int64_t workers) {
   const Kernel& kernel = launcher_.kernel();
-  JG_REQUIRE(s_.scale_block == 0 || p_.scales.x, "the kernel needs scales");
+  JG_REQUIRE(s_.scale_block == 0 || p_.scales.w.values, "the kernel needs scales");
   JG_REQUIRE(workers > 0 && workers <= INT32_MAX, "workers is out of range: ", workers);
   if (kernel.finish) JG_RETURN_IF_ERROR(set_workspace(workers));
   if (s_.dynamic_scheduler) JG_RETURN_IF_ERROR(set_tile_counter());

@@ -106,6 +106,17 @@ ffi::Error grouped_fp8_wgrad(cuda::Stream stream, KernelImage image, int64_t wor
              });
 }
 
+ffi::Error unsorted(cuda::Stream stream, KernelImage image, int64_t workers, Repeats repeats,
+                    Constants constants, int32_t padding, ffi::AnyBuffer x, ffi::AnyBuffer w,
+                    ffi::BufferR1<ffi::S32> expert_ids, int32_t block_n,
+                    ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  return run(KernelKind::kUnsorted, stream, image, workers, repeats, constants, padding, {"x", x},
+             {"w", w}, arguments, results, [&](GemmCall& call) {
+               JG_RETURN_IF_ERROR(call.take_scales(block_n));
+               return call.set_unsorted_pairs({"expert_ids", expert_ids});
+             });
+}
+
 auto bind_operands() { return bind_gemm().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>(); }
 
 auto bind_scaled_operands() {
@@ -141,5 +152,11 @@ JG_DEFINE_HANDLER(
 JG_DEFINE_HANDLER(
     grouped_fp8_wgrad_handler, grouped_fp8_wgrad,
     with_groups(bind_scaled_operands()).Attr<int32_t>("experts").RemainingArgs().RemainingRets());
+JG_DEFINE_HANDLER(unsorted_handler, unsorted,
+                  bind_operands()
+                      .Arg<ffi::BufferR1<ffi::S32>>()
+                      .Attr<int32_t>("block_n")
+                      .RemainingArgs()
+                      .RemainingRets());
 
 }  // namespace jax_gemm

@@ -13,6 +13,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(fp8_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_fp8_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_wgrad_handler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(unsorted_handler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(grouped_fp8_wgrad_handler);
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(quantize_handler);

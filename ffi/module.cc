@@ -40,6 +40,7 @@ NB_MODULE(handlers, module) {
   targets["jax_gemm_grouped_fp8"] = stages(grouped_fp8_handler);
   targets["jax_gemm_grouped_wgrad"] = stages(grouped_wgrad_handler);
   targets["jax_gemm_grouped_fp8_wgrad"] = stages(grouped_fp8_wgrad_handler);
+  targets["jax_gemm_unsorted"] = stages(unsorted_handler);
   targets["jax_gemm_quantize"] = stages(quantize_handler);
   targets["jax_gemm_quantize_columns"] = stages(quantize_columns_handler);
   targets["jax_gemm_route"] = stages(route_handler);

@@ -13,7 +13,8 @@ using IndexVector = ffi::BufferR1<ffi::S32>;
 
 ffi::Error route(cuda::Stream stream, KernelImage image, IndexMatrix ids_buffer,
                  ffi::Result<IndexVector> offsets_buffer, ffi::Result<IndexVector> pairs_buffer,
-                 ffi::Result<IndexVector> tokens_buffer, ffi::Result<IndexMatrix> rows_buffer) {
+                 ffi::Result<IndexVector> tokens_buffer, ffi::Result<IndexMatrix> rows_buffer,
+                 std::optional<ffi::Result<IndexMatrix>> counts_buffer) {
   Launcher launcher(stream);
   JG_RETURN_IF_ERROR(launcher.open(image, KernelKind::kRoute));
   const Buffer ids("expert_ids", ids_buffer), offsets("offsets", *offsets_buffer),
@@ -24,16 +25,29 @@ ffi::Error route(cuda::Stream stream, KernelImage image, IndexMatrix ids_buffer,
   JG_RETURN_IF_ERROR(pairs.check_size(1, ids.rows() * ids.columns()));
   JG_RETURN_IF_ERROR(tokens.check_size(1, pairs.columns()));
   JG_RETURN_IF_ERROR(rows.check_size(ids.rows(), ids.columns()));
-  JG_RETURN_IF_ERROR(check_apart({ids}, {offsets, pairs, tokens, rows}));
 
-  RouteParams params = {ids.data<int>(),    offsets.data<int>(),       pairs.data<int>(),
-                        tokens.data<int>(), rows.data<int>(),          int(pairs.columns()),
-                        int(ids.columns()), int(offsets.columns() - 1)};
-  // Every CTA reads all the ids, so more CTAs than this cost more than they save.
+  const Signature& s = launcher.signature();
+  const Kernel& kernel = launcher.kernel();
+  // Where every CTA reads all the ids, more CTAs than this cost more than they save.
   constexpr int64_t kMaxCtas = 64;
-  const int64_t ctas = ceil_div(params.pair_count, launcher.signature().threads);
-  return launcher.launch(launcher.kernel().entry, &params, std::min(ctas, kMaxCtas),
-                         ceil_div(offsets.columns(), kRouteExpertsPerCta));
+  int64_t ctas = std::min(ceil_div(pairs.columns(), s.threads), kMaxCtas);
+  Buffer counts;
+  JG_REQUIRE(counts_buffer.has_value() == (kernel.finish != nullptr),
+             "the call must have a result for counts if and only if its kernel counts first");
+  if (counts_buffer) {
+    counts = Buffer("the counts", **counts_buffer);
+    JG_RETURN_IF_ERROR(counts.check(Type::kS32, 2, 4));
+    JG_RETURN_IF_ERROR(counts.check_size(ctas = counts.rows(), s.workspace_bytes / sizeof(int)));
+    JG_REQUIRE(offsets.columns() <= counts.columns(), offsets, " must fit in a row of ", counts);
+  }
+  JG_RETURN_IF_ERROR(check_apart({ids}, {offsets, pairs, tokens, rows, counts}));
+
+  RouteParams params = {ids.data<int>(),      offsets.data<int>(), pairs.data<int>(),
+                        tokens.data<int>(),   rows.data<int>(),    counts.data<int>(),
+                        int(pairs.columns()), int(ids.columns()),  int(offsets.columns() - 1)};
+  JG_RETURN_IF_ERROR(launcher.launch(kernel.entry, &params, ctas,
+                                     ceil_div(offsets.columns(), kRouteExpertsPerCta)));
+  return kernel.finish ? launcher.launch(kernel.finish, &params, ctas) : ffi::Error::Success();
 }
 
 ffi::Error combine(cuda::Stream stream, KernelImage image, ffi::AnyBuffer y_buffer,
@@ -70,7 +84,8 @@ JG_DEFINE_HANDLER(route_handler, route,
                       .Ret<IndexVector>()
                       .Ret<IndexVector>()
                       .Ret<IndexVector>()
-                      .Ret<IndexMatrix>());
+                      .Ret<IndexMatrix>()
+                      .OptionalRet<IndexMatrix>());
 JG_DEFINE_HANDLER(combine_handler, combine,
                   bind_kernel()
                       .Arg<ffi::AnyBuffer>()

@@ -48,6 +48,7 @@ enum class KernelKind {
   kBatched,
   kGrouped,
   kGroupedWgrad,
+  kUnsorted,
   kQuantize,
   kQuantizeColumns,
   kRoute,
@@ -59,7 +60,7 @@ enum class RowMap {
   kOnly,      // 0
   kSame,      // r
   kPeriodic,  // r / repeat % rows
-  kGroup,     // r's group
+  kGroup,     // r's group, or in an unsorted GEMM its expert
 };
 
 struct InputPort {
@@ -155,12 +156,12 @@ struct Signature {
   int cluster_size;
   bool pdl;
   Type element;
-  int scale_block;  // the K block of FP8 scales, else 0
-  int scale_rows;   // the rows that `quantize` gives one scale
+  int scale_block;      // the K block of FP8 scales, else 0
+  int scale_rows;       // the rows that `quantize` gives one scale
+  int workspace_bytes;  // for each tile or CTA, if a second kernel finishes the work
   // The remaining fields are for GEMMs only.
   int split_k;
-  int workspace_bytes;  // for each tile, if a second kernel reduces split-K
-  int parts;            // 2 if gated
+  int parts;  // 2 if gated
   Pairing pairing;
   int planes;
   int last_plane_start;
@@ -219,6 +220,8 @@ struct WeightScales {
 };
 
 constexpr int kPackedScaleColumns = 16;
+// Both of an FP8 wgrad's are [k_blocks, columns], with rows padded to a multiple of this.
+constexpr int kWgradScaleColumns = 16;
 
 struct BlockScales {
   const float* x;  // [rows of x, k_blocks]
@@ -248,9 +251,10 @@ struct TileCounts {
 
 struct Params {
   Matrices x, w;
-  int m, n, k;     // n counts the result's columns: half of w's if gated
-  int unpadded_n;  // the columns that a reduction along a row includes
-  int up_offset;   // along N in w, from a gate column to its up column
+  int m, n, k;          // n counts the result's columns: half of w's if gated
+  int unpadded_n;       // the columns that a reduction along a row includes
+  int up_offset;        // along N in w, from a gate column to its up column
+  int pairs_per_x_row;  // in an unsorted GEMM, which has a group for each pair
   Groups groups;
   BlockScales scales;
   float* workspace;
@@ -275,12 +279,14 @@ struct PairedParams : Params {
 // ---- What the quantize, route and combine kernels are launched with. ----
 
 constexpr int kQuantizeThreadElements = 16;
+constexpr int kQuantizeTileSize = 128;
 constexpr int kRouteExpertsPerCta = 4096;
 
 struct QuantizeParams {
   const char* input;
   char* values;
   float* scales;
+  char* transposed;
   int rows, columns;  // of one matrix
   int row_blocks, column_blocks;
   int blocks;  // of all the matrices
@@ -293,14 +299,17 @@ struct QuantizeColumnsParams {
   const char* input;
   const float* input_scales;
   const int* row_index;
-  char* values;   // [columns, blocks * 128]
-  float* scales;  // [columns, blocks]
+  char* values;      // [columns, blocks * 128]
+  float* scales;     // [blocks, columns]
+  char* row_values;  // of the input's shape
+  float* row_scales;
   int input_rows, columns, blocks;
 };
 
 struct RouteParams {
   const int* expert_ids;
   int *offsets, *pairs, *tokens, *rows;
+  int* counts;  // of each CTA's pairs, by expert, if a first kernel counts them
   int pair_count, top_k, experts;
 };
 

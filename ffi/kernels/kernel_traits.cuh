@@ -19,6 +19,7 @@ struct KernelTraits : Plan {
   static constexpr int kTileColumns = Plan::kTileN / kParts;
   static constexpr bool kScaled = Plan::kScaleBlock > 0;
   static constexpr bool kWeightOnly = Plan::kWFormat.code != Code::kNone;
+  static constexpr bool kTransposesW = kScaled && !Plan::kWKMajor;
 
   // The CTAs that work on one cluster tile either multicast their loads or split K.
   static constexpr int kMulticastSize = Plan::kClusterM * Plan::kClusterN;
@@ -33,7 +34,8 @@ struct KernelTraits : Plan {
     return mn % (8 * multicast_size) == 0 ? mn / multicast_size : mn;
   }
   static constexpr bool kGathers = Plan::kGatherX || Plan::kGatherW;
-  static constexpr bool kXByTma = Plan::kUsesTma && !Plan::kGatherX;
+  static constexpr bool kQuantizesX = Plan::kStoredX != Plan::kElement;
+  static constexpr bool kXByTma = Plan::kUsesTma && !Plan::kGatherX && !kQuantizesX;
   static constexpr bool kWByTma = Plan::kUsesTma && !Plan::kGatherW;
   static constexpr bool kPacked = Plan::kWFormat.is_packed();
   static constexpr Type kStoredW = kPacked       ? Type::kU16
@@ -44,11 +46,13 @@ struct KernelTraits : Plan {
   using W =
       OperandTile<kStoredW, kPacked ? 4 : 1, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
                   box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false)>;
-  static constexpr bool kXHasShortBox =
-      kXByTma && X::kKMajor && (X::kBoxRows > kShortBoxRows) && X::kBoxRows % kShortBoxRows == 0;
-  static constexpr OperandSignature kX = X::signature(Plan::kGatherX, kXByTma, kXHasShortBox, true);
+  static constexpr bool kXHasShortBox = Plan::kKind != KernelKind::kUnsorted && kXByTma &&
+                                        X::kKMajor && (X::kBoxRows > kShortBoxRows) &&
+                                        X::kBoxRows % kShortBoxRows == 0;
+  static constexpr OperandSignature kX =
+      X::signature(Plan::kStoredX, Plan::kGatherX, kXByTma, kXHasShortBox, true);
   static constexpr OperandSignature kW =
-      W::signature(Plan::kGatherW, kWByTma, false, Plan::Planes::kCount == 1);
+      W::signature(kStoredW, Plan::kGatherW, kWByTma, false, Plan::Planes::kCount == 1);
   // The rows of the result in one TMA store: a warp's own 16, or under kSwapAB a whole subtile's.
   static constexpr int kStoreBoxRows = Plan::kSwapAB ? kSubtileSize : 16;
   static constexpr int kStageBytes = X::kBytes + W::kBytes;
@@ -89,16 +93,18 @@ struct KernelTraits : Plan {
                     (kGateUpExchange || kFragmentsA % A::kParts == 0) &&
                     kPartFragmentsB * B::kParts * Plan::kWarpLayoutB * 8 == B::kMN,
                 "the warp layout must cover the tile, and share each part equally");
-  static_assert(X::kRowBytes == kSwizzleBytes && (kWeightOnly || W::kRowBytes == kSwizzleBytes),
+  static_assert(X::kRowBytes == kSwizzleBytes &&
+                    (kWeightOnly || kTransposesW || W::kRowBytes == kSwizzleBytes),
                 "the tensor cores read whole panels");
   static_assert(kMulticastSize == 1 || Plan::kSplitK == 1,
                 "a cluster either multicasts or splits K");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
-  static_assert(!kScaled || (Plan::kXKMajor && Plan::kWKMajor), "FP8 cannot be transposed");
+  static_assert(!kScaled || Plan::kXKMajor, "the tensor cores cannot transpose FP8");
   static_assert(!kScaled || Plan::kKind != KernelKind::kGroupedWgrad ||
                     Plan::kTileK == Plan::kScaleBlock,
                 "a K-major stage cannot stop at the end of a group, which is whole scale blocks");
-  static_assert(Plan::kPairing == Pairing::kNone || Plan::kKind == KernelKind::kGrouped);
+  static_assert(Plan::kPairing == Pairing::kNone || Plan::kKind == KernelKind::kGrouped ||
+                Plan::kKind == KernelKind::kUnsorted);
   static_assert(Plan::kPairing != Pairing::kHalves || kParts == 2);
   static_assert(Plan::kPairing != Pairing::kTerms || !(kScaled || Plan::kGatherX));
   static_assert(Plan::kStages >= 2, "one stage loads while another multiplies");
@@ -112,9 +118,9 @@ struct KernelTraits : Plan {
         .pdl = Plan::kPdl,
         .element = Plan::kElement,
         .scale_block = Plan::kScaleBlock,
-        .split_k = Plan::kSplitK,
         .workspace_bytes =
             Plan::kSplitKWorkspace ? Plan::kSplitK * Plan::kTileM * Plan::kTileN * 4 : 0,
+        .split_k = Plan::kSplitK,
         .parts = kParts,
         .pairing = Plan::kPairing,
         .planes = Plan::Planes::kCount,

@@ -6,8 +6,8 @@ import numpy as np
 from jax_gemm._src.backends import cuda
 from jax_gemm._src.jit import source
 
-kernel = source.route()
+kernel = source.route(counts_first=False)
 faulty = kernel.text.replace("Kernel::run(p);", "p.offsets[p.experts + 1] = 0;")
 assert faulty != kernel.text
-source.route = lambda: kernel._replace(text=faulty)
+source.route = lambda counts_first: kernel._replace(text=faulty)
 jax.block_until_ready(jax.jit(lambda ids: cuda.route(ids, 4))(np.zeros((8, 2), np.int32)))

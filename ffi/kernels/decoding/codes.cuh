@@ -1,4 +1,5 @@
-// A decoder for each kind of code. Each gives a pair of 16-bit floats of type kType, exactly.
+// A decoder for each kind of code. Each gives a pair of 16-bit floats of type kType, which are
+// exactly 2^-kMissingPower times the codes' values.
 //
 // A 4-bit decoder takes two words of a packed weight, and decodes nibble `nibble` of both. At the
 // memory's full rate an SM has under five instructions for each such code, so these only move bits
@@ -20,6 +21,7 @@ template <Type kElement>
 struct Decoder<Code::kUint4, kElement> {
   static constexpr Type kType = kElement;
   static constexpr bool kTakesZeros = true;
+  static constexpr int kMissingPower = 0;
   static constexpr uint32_t kPower = ptx::in_both_halves(kType == Type::kBF16 ? 0x4300 : 0x6400);
 
   static JG_DEVICE uint32_t pair(uint32_t words, int nibble) {
@@ -38,14 +40,14 @@ template <Type kElement>
 struct Decoder<Code::kE2M1, kElement> {
   static constexpr Type kType = Type::kBF16;
   static constexpr bool kTakesZeros = false;
+  static constexpr int kMissingPower = 126;
 
   static JG_DEVICE uint32_t pair(uint32_t words, int nibble) {
     // One selection parts the signs of a byte's two codes from their magnitudes.
     const uint32_t signs = nibble < 2 ? words << 8 : words;
     const uint32_t magnitudes = nibble < 2 ? words << 2 : words >> 6;
     const uint32_t both = ptx::select_bits(ptx::in_both_halves(0x8800), signs, magnitudes);
-    const uint32_t tiny = (nibble % 2 ? both : both << 4) & ptx::in_both_halves(0x81c0);
-    return ptx::multiply_pairs<kType>(tiny, ptx::in_both_halves((127 + 126) << 7));
+    return (nibble % 2 ? both : both << 4) & ptx::in_both_halves(0x81c0);
   }
 };
 
@@ -53,6 +55,7 @@ template <Type kElement>
 struct Decoder<Code::kE4M3, kElement> {
   static constexpr Type kType = Type::kF16;
   static constexpr bool kTakesZeros = false;
+  static constexpr int kMissingPower = 0;
 
   static JG_DEVICE uint32_t pair(uint16_t bytes) { return ptx::widen_e4m3(bytes); }
 };

@@ -8,7 +8,11 @@
 namespace jax_gemm {
 
 // A zero point and a scale for each half of a pair.
-template <class Traits>
+//
+// A decoder's missing power of two takes a multiplication of its own, unless it is folded into the
+// scale. E8M0 scales have room for it if they are at most 1, which `kFoldsPower` promises. E4M3
+// scales have room for all but kPowerLeft, which joins the multiplier after the sum.
+template <class Traits, bool kFoldsPower>
 class PairScales {
   using Stage = WeightStageScales<Traits>;
   static constexpr Type kElement = Traits::kElement, kScale = Traits::kWFormat.scale;
@@ -26,7 +30,19 @@ class PairScales {
                                     : kIsBf16                ? Method::kTwoTerms
                                                              : Method::kFloat32;
 
+  static constexpr bool kCanFold = Codes::kMissingPower > 0 && kMethod == Method::kOneTerm;
+  static constexpr bool kFoldsMost = kCanFold && kScale == Type::kE4M3 && !Stage::kHasMultiplier;
+
+  static JG_DEVICE uint32_t times_power(uint32_t pair, int exponent) {
+    return ptx::multiply_pairs<Type::kBF16>(pair, ptx::in_both_halves((127 + exponent) << 7));
+  }
+
  public:
+  static constexpr float kPowerLeft = kFoldsMost ? 256 : 1;
+
+  // Checking a stage's scales pays only where decoding sets the pace, not in the tallest tiles.
+  static constexpr bool kMayFoldPower = kCanFold && kScale == Type::kU8 && Traits::kTileM <= 128;
+
   PairScales() = default;
 
   JG_DEVICE PairScales(const Stage& stage, ScaleIndex low, ScaleIndex high) {
@@ -39,6 +55,8 @@ class PairScales {
     }
     if constexpr (kMethod == Method::kOneTerm && kScale == kElement) {
       rounded_ = bits[0] + (bits[1] << 16);
+    } else if constexpr (kFoldsPower) {
+      rounded_ = (bits[0] << 7) + (bits[1] << 23) + ptx::in_both_halves(Codes::kMissingPower << 7);
     } else if constexpr (kMethod == Method::kOneTerm && kScale == Type::kU8) {
       // As in `widen`, for both at once.
       rounded_ = ptx::max_bf16_pairs((bits[0] << 7) + (bits[1] << 23), ptx::in_both_halves(0x40));
@@ -48,6 +66,7 @@ class PairScales {
       remainder_ = ptx::pack<kElement>(wide_[0] - decode<kElement>(rounded_),
                                        wide_[1] - decode<kElement>(rounded_ >> 16));
     }
+    if constexpr (kFoldsMost) rounded_ = times_power(rounded_, Codes::kMissingPower - 8);
   }
 
   // Those of one half, for both.
@@ -61,6 +80,9 @@ class PairScales {
   }
 
   JG_DEVICE uint32_t apply(uint32_t pair) const {
+    if constexpr (Codes::kMissingPower > 0 && !kFoldsPower && !kFoldsMost) {
+      pair = times_power(pair, Codes::kMissingPower);
+    }
     if constexpr (Codes::kTakesZeros) pair = ptx::add_pairs<Codes::kType>(pair, offset_);
     if constexpr (kMethod == Method::kOneTerm) {
       return ptx::multiply_pairs<kElement>(pair, rounded_);

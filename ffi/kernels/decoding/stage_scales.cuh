@@ -48,6 +48,19 @@ class WeightStageScales {
   }
   JG_DEVICE float multiplier(ScaleIndex i) const { return multiplier_[i.n]; }
 
+  // For E8M0. A whole warp calls this, and every warp gets the same answer.
+  JG_DEVICE bool are_at_most_one() const {
+    constexpr int kChunks = sizeof scales_ / 16;
+    uint32_t bits = 0;
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kWarpSize) {
+      const uint4 chunk =
+          reinterpret_cast<const uint4*>(scales_)[min(first + lane_index(), kChunks - 1)];
+      bits |= chunk.x | chunk.y | chunk.z | chunk.w;
+    }
+    return __all_sync(kAllLanes, (bits & 0x80808080) == 0);
+  }
+
   // Scales outside the weight become zero, so that the codes there add nothing.
   template <int kThreads>
   JG_DEVICE void copy(const Params& p, const Work& work, int k) {
@@ -95,10 +108,10 @@ class WeightStageScales {
       const uint32_t n = from.n.begin + origin % kPartN, k = from.k.begin + i / kRowChunks * kRunK;
       const uint32_t column = n + (is_up && Traits::kPairing != Pairing::kHalves ? pitch / 2 : 0);
       const uint32_t row = from.work.w_matrix * matrix_rows + (kRows ? k / kFormat.block_k : 0);
-      ptx::cp_async_16(smem_address(to) + i * 16,
-                       ptx::row_address(from.data(array, is_up) + column * sizeof(Element), row,
-                                        pitch * sizeof(Element)),
-                       n < from.n.end && k < from.k.end);
+      ptx::cp_async<16>(smem_address(to) + i * 16,
+                        ptx::row_address(from.data(array, is_up) + column * sizeof(Element), row,
+                                         pitch * sizeof(Element)),
+                        n < from.n.end && k < from.k.end);
     });
   }
 
@@ -117,9 +130,9 @@ class WeightStageScales {
           from.work.w_matrix * blocks.n_blocks + (n + is_up * from.p.up_offset) / kFormat.block_n;
       const char* first =
           from.data(&WeightScales::values, is_up) + k / kFormat.block_k * sizeof(Scale);
-      ptx::cp_async_4(smem_address(scales_) + i * 4,
-                      ptx::row_address(first, row, blocks.k_blocks * sizeof(Scale)),
-                      n < from.n.end && k < from.k.end);
+      ptx::cp_async<4>(smem_address(scales_) + i * 4,
+                       ptx::row_address(first, row, blocks.k_blocks * sizeof(Scale)),
+                       n < from.n.end && k < from.k.end);
     });
   }
 

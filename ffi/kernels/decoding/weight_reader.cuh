@@ -4,14 +4,16 @@
 #pragma once
 
 #include "decoding/pair_scales.cuh"
+#include "loader/transposing_reader.cuh"
 
 namespace jax_gemm {
 
-template <class Traits>
+// `kFoldsPower` may be set only for stages that `can_fold_power`: see PairScales.
+template <class Traits, bool kFoldsPower = false>
 class WeightReader {
   using W = typename Traits::W;
   using Stage = WeightStageScales<Traits>;
-  using Scales = PairScales<Traits>;
+  using Scales = PairScales<Traits, kFoldsPower>;
   using Coord = WarpCoord<Traits>;
   static constexpr WeightFormat kFormat = Traits::kWFormat;
   using Codes = Decoder<kFormat.code, Traits::kElement>;
@@ -38,13 +40,13 @@ class WeightReader {
   static JG_DEVICE void finish(const Params& p, const Work& work, Coord coord,
                                typename Traits::Accumulators& acc) {
     for_each_multiplier(p, work, coord, [&](const float* at, int a, int half) {
-      const float multiplier = __ldg(at);
+      const float multiplier = __ldg(at) * Scales::kPowerLeft;
 #pragma unroll
       for (int i = 0; i < Traits::kFragmentsB * 2; ++i) {
         acc[a][i / 2 * 4 + half * 2 + i % 2] *= multiplier;
       }
     });
-    if constexpr (!kFormat.is_packed() && !W::kKMajor) restore_row_order(acc);
+    if constexpr (!kFormat.is_packed() && !W::kKMajor) restore_row_order<Traits>(acc);
   }
 
  private:
@@ -102,8 +104,7 @@ class WeightReader {
     return {pair(0), pair(1), pair(2), pair(3)};
   }
 
-  // ldmatrix.trans moves two bytes at a time, so a thread gets rows 2 lane_a and 2 lane_a + 1 of A.
-  // They stand in for its own two, until `restore_row_order`.
+  // The rows are out of order until `restore_row_order`.
   JG_DEVICE uint4 bytes_transposed(uint32_t tile_smem, const Stage& stage, int origin, int step) {
     const uint2 loaded = load_transposed(tile_smem, origin / 16, step);
     const auto pair = [&](int i) {
@@ -122,20 +123,6 @@ class WeightReader {
       return ptx::ldmatrix<true>(tile_smem + W::chunk_offset(first * 16, lane_index(), chunk));
     });
     return step % 2 ? uint2{words_.now.z, words_.now.w} : uint2{words_.now.x, words_.now.y};
-  }
-
-  // Row r is element r % 2 of the lanes with lane_a = r / 2.
-  static JG_DEVICE void restore_row_order(typename Traits::Accumulators& acc) {
-    const bool is_odd = Coord::lane_a() % 2, has_late_rows = Coord::lane_a() >= 4;
-    const int first_source = (Coord::lane_a() / 2 + is_odd * 4) * 4 + lane_index() % 4;
-#pragma unroll
-    for (int i = 0; i < Traits::kFragmentsA * Traits::kFragmentsB * 2; ++i) {
-      float* rows = &acc[i / 2 / Traits::kFragmentsB][i / 2 % Traits::kFragmentsB * 4 + i % 2];
-      const float first = __shfl_sync(kAllLanes, has_late_rows ? rows[2] : rows[0], first_source);
-      const float second =
-          __shfl_sync(kAllLanes, has_late_rows ? rows[0] : rows[2], first_source ^ 16);
-      rows[0] = is_odd ? second : first, rows[2] = is_odd ? first : second;
-    }
   }
 
   // Calls visit(address, fragment along A, half of its rows) for the multipliers that the mainloop
@@ -176,7 +163,7 @@ class WeightReader {
   Loaded<Scales> by_row_;
 };
 
-// What the mainloops use of it when w is not quantised.
+// What the mainloops use of it when the tensor cores read w as it is stored.
 template <class Traits>
 struct NoWeightReader {
   static JG_DEVICE void prefetch(const Params&, const Work&, WarpCoord<Traits>) {}
@@ -185,7 +172,8 @@ struct NoWeightReader {
 };
 
 template <class Traits>
-using WeightReaderOf =
-    Conditional<Traits::kWeightOnly, WeightReader<Traits>, NoWeightReader<Traits>>;
+using WeightReaderOf = Conditional<
+    Traits::kWeightOnly, WeightReader<Traits>,
+    Conditional<Traits::kTransposesW, TransposingReader<Traits>, NoWeightReader<Traits>>>;
 
 }  // namespace jax_gemm

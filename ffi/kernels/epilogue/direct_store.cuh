@@ -7,11 +7,46 @@
 
 namespace jax_gemm {
 
+// Four lanes each have a word of each of four fragments. Afterwards lane l has all of fragment l.
+JG_DEVICE uint4 transpose_words(uint4 words) {
+  const auto exchange = [](uint32_t& low, uint32_t& high, int distance) {
+    const bool is_high = lane_index() & distance;
+    const uint32_t got = __shfl_xor_sync(kAllLanes, is_high ? low : high, distance);
+    low = is_high ? got : low, high = is_high ? high : got;
+  };
+  exchange(words.x, words.y, 1), exchange(words.z, words.w, 1);
+  exchange(words.x, words.z, 2), exchange(words.y, words.w, 2);
+  return words;
+}
+
+// Stores 16 bytes from each lane, and so whole sectors. The pitch is a multiple of 8 elements.
+template <class Traits, Type kType, int kFragments>
+JG_DEVICE void store_16_bit_rows(const Output& output, int parts, int part,
+                                 const Subtile<Traits>& subtile, const float* values) {
+#pragma unroll
+  for (int first = 0; first < 4; first += 2) {
+    const int64_t index = (int64_t{subtile.row_of(first)} * parts + part) * output.pitch;
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; fragment += 4) {
+      const float* v = values + fragment * 4 + first;
+      const auto pair = [&](int i) { return ptx::pack<kType>(v[i * 4], v[i * 4 + 1]); };
+      const uint4 words = transpose_words({pair(0), pair(1), pair(2), pair(3)});
+      const int column = subtile.column + (fragment + lane_index() % 4) * 8;
+      if (subtile.has_row(first) && column < subtile.column_end) {
+        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(output.data) + index + column) = words;
+      }
+    }
+  }
+}
+
 template <class Traits, Type kType, int kFragments>
 JG_DEVICE void store_matrix(const Output& output, int parts, int part,
                             const Subtile<Traits>& subtile, const float* values) {
   // The pitch is even, so a pair may extend past the last column, but not past the end of a plane.
   constexpr bool kPairs = !Traits::kSwapAB && Traits::Planes::kCount == 1;
+  if constexpr (kPairs && kType != Type::kF32 && kFragments % 4 == 0) {
+    return store_16_bit_rows<Traits, kType, kFragments>(output, parts, part, subtile, values);
+  }
 #pragma unroll
   for (int i = 0; i < kFragments * 4; i += kPairs ? 2 : 1) {
     const int64_t index = (int64_t{subtile.row_of(i)} * parts + part) * output.pitch;

@@ -56,9 +56,9 @@ class CpAsyncLoader {
         const uint32_t from_row = kGathered ? rows.of_pass[pass] : box.row + row;
         const bool exists = kGathered ? from_row < matrices_.rows : row < box.rows;
         const char* data = Tile::is_up(i) ? up_data_ : data_;
-        ptx::cp_async_16(tile_smem + Tile::box_offset(i) + swizzled<Tile::kRowBytes>(row, chunk),
-                         ptx::row_address(data + byte, from_row, matrices_.row_bytes),
-                         exists && byte < matrices_.row_bytes);
+        ptx::cp_async<16>(tile_smem + Tile::box_offset(i) + swizzled<Tile::kRowBytes>(row, chunk),
+                          ptx::row_address(data + byte, from_row, matrices_.row_bytes),
+                          exists && byte < matrices_.row_bytes);
       }
     }
   }

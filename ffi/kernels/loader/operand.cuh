@@ -98,9 +98,9 @@ struct OperandTile {
     }
   }
 
-  static constexpr OperandSignature signature(bool gathered, bool by_tma, bool has_short_box,
-                                              bool has_edge) {
-    return {kStored,       kPacking,           kKMajor, gathered, by_tma ? kBoxRows : 0, kRowBytes,
+  static constexpr OperandSignature signature(Type stored, bool gathered, bool by_tma,
+                                              bool has_short_box, bool has_edge) {
+    return {stored,        kPacking,           kKMajor, gathered, by_tma ? kBoxRows : 0, kRowBytes,
             has_short_box, kKMajor && has_edge};
   }
 

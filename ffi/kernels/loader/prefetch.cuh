@@ -9,13 +9,12 @@
 
 namespace jax_gemm {
 
-// kThreads threads call this. It is for dense GEMMs: a ragged one finds its first tile too late.
+// kThreads threads call this. It is not for a ragged GEMM, which finds its first tile too late.
 template <class Traits, int kThreads>
 JG_DEVICE void prefetch_first_stages(const Params& p) {
   using W = typename Traits::W;
   // Prefetching more would delay the loads themselves.
   constexpr int kLines = 256 / Traits::kCtasPerSm, kStageLines = W::kBytes / W::kRowBytes;
-  static_assert(Traits::kKind == KernelKind::kBatched);
 
   TileScheduler<Traits> scheduler(p);
   if (!scheduler.advance(p)) return;

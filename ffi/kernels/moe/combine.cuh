@@ -3,6 +3,7 @@
 #pragma once
 
 #include "element.cuh"
+#include "ptx/memory.cuh"
 
 namespace jax_gemm {
 
@@ -50,7 +51,8 @@ class CombineKernel {
   }
 
  private:
-  // Adds the rows of the first few lanes in `slots`, and removes those from it.
+  // Adds the rows of the first few lanes in `slots`, and removes those from it. They pass through
+  // L2 without evicting the rows that the GEMM has left there.
   static JG_DEVICE void add_rows(const CombineParams& p, uint32_t& slots, uint32_t lane_row,
                                  float lane_weight, int first_chunk, float (&sums)[kChunks][8]) {
     uint4 loaded[kRowsInFlight][kChunks][kLoads] = {};
@@ -67,7 +69,7 @@ class CombineKernel {
       for (int j = 0; j < kChunks * kLoads; ++j) {
         const int c = j / kLoads;
         if (slots && first_chunk + c * kWarpSize < p.row_chunks) {
-          loaded[i][c][j % kLoads] = __ldg(from + c * kWarpSize * kLoads + j % kLoads);
+          loaded[i][c][j % kLoads] = ptx::load_once(from + c * kWarpSize * kLoads + j % kLoads);
         }
       }
     }

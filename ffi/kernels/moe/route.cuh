@@ -1,14 +1,18 @@
 // Sorts (token, slot) pairs by expert, stably, with ids that name no expert last.
 //
-// A counting sort in which no CTA waits for another: each counts all the pairs for itself, and then
-// places its own share of them. blockIdx.y picks a range of experts whose counters fit in smem.
+// A counting sort in which no CTA waits for another. Each places its own share of the pairs, once
+// it knows how many of each expert's come before and after. It counts them all for itself, unless
+// there are so many that a first kernel pays, in which each CTA counts only its share.
+// blockIdx.y picks a range of experts whose counters fit in smem.
+//
 // The few pairs of a decoding step are instead compared with each other, which takes less time.
 #pragma once
 
-#include "common.cuh"
+#include "schedule/work.cuh"
 
 namespace jax_gemm {
 
+template <bool kCountsFirst>
 class RouteKernel {
   static constexpr int kThreads = 1024;
   static constexpr int kKeys = kRouteExpertsPerCta;
@@ -27,26 +31,47 @@ class RouteKernel {
   static constexpr Signature kSignature = {.kind = KernelKind::kRoute,
                                            .threads = kThreads,
                                            .smem_bytes = sizeof(SharedStorage),
-                                           .cluster_size = 1};
+                                           .cluster_size = 1,
+                                           .workspace_bytes = kCountsFirst * kThreads * 4};
 
   static JG_DEVICE void run(const RouteParams& p) {
     SharedStorage& smem = dynamic_smem<SharedStorage>();
-    if (p.pair_count <= kFewPairs && gridDim.y == 1) return sort_few(p, smem.later);
-    const int share = round_up(ceil_div(p.pair_count, gridDim.x), kWarpSize);
-    const int begin = min(blockIdx.x * share, p.pair_count);
+    if constexpr (kCountsFirst) {
+      clear(smem);
+      count(p, smem, share(p), 0);
+      __syncthreads();
+      p.counts[blockIdx.x * kThreads + threadIdx.x] = smem.later[threadIdx.x];
+    } else if (p.pair_count <= kFewPairs && gridDim.y == 1) {
+      sort_few(p, smem.later);
+    } else {
+      clear(smem);
+      count(p, smem, {0, p.pair_count}, share(p).begin);
+      place(p, smem);
+    }
+  }
+
+  static JG_DEVICE void finish(const RouteParams& p) {
+    SharedStorage& smem = dynamic_smem<SharedStorage>();
+    clear(smem);
+    add_counts(p, smem);
+    place(p, smem);
+  }
+
+ private:
+  static JG_DEVICE Span share(const RouteParams& p) {
+    const int size = round_up(ceil_div(p.pair_count, gridDim.x), kWarpSize);
+    const int begin = min(blockIdx.x * size, p.pair_count);
+    return {begin, min(begin + size, p.pair_count)};
+  }
+
+  static JG_DEVICE void clear(SharedStorage& smem) {
     for (int key = threadIdx.x; key < kKeys; key += kThreads) {
       smem.next_row[key] = smem.later[key] = 0;
     }
     if (threadIdx.x == 0) smem.below = 0;
     __syncthreads();
-    count(p, smem, begin);
-    __syncthreads();
-    find_first_rows(p, smem);
-    __syncthreads();
-    place(p, smem, begin, min(begin + share, p.pair_count));
   }
 
- private:
   // A pair's expert, counted from this CTA's first. Ids outside [0, E) share the key E.
   static JG_DEVICE int key_of(const RouteParams& p, int pair) {
     const uint32_t id = __ldg(p.expert_ids + pair);
@@ -79,15 +104,15 @@ class RouteKernel {
     }
   }
 
-  static JG_DEVICE void count(const RouteParams& p, SharedStorage& smem, int begin) {
+  static JG_DEVICE void count(const RouteParams& p, SharedStorage& smem, Span pairs, int begin) {
     constexpr int kInFlight = 8;
     int below = 0;
-    for (int first = threadIdx.x; first < p.pair_count; first += kInFlight * kThreads) {
+    for (int first = pairs.begin + threadIdx.x; first < pairs.end; first += kInFlight * kThreads) {
       int keys[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int pair = first + i * kThreads;
-        keys[i] = pair < p.pair_count ? key_of(p, pair) : kKeys;
+        keys[i] = pair < pairs.end ? key_of(p, pair) : kKeys;
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -97,6 +122,19 @@ class RouteKernel {
       }
     }
     if (below) atomicAdd(&smem.below, below);
+  }
+
+  // The first kernel's. Several threads share a key, and each takes some of the CTAs.
+  static JG_DEVICE void add_counts(const RouteParams& p, SharedStorage& smem) {
+    const uint32_t keys = p.experts + 1, key = threadIdx.x % keys, threads = kThreads / keys;
+    if (threadIdx.x >= threads * keys) return;
+    int earlier = 0, later = 0;
+#pragma unroll 16
+    for (uint32_t cta = threadIdx.x / keys; cta < gridDim.x; cta += threads) {
+      const int pairs = __ldg(p.counts + cta * kThreads + key);
+      earlier += cta < blockIdx.x ? pairs : 0, later += cta < blockIdx.x ? 0 : pairs;
+    }
+    atomicAdd(smem.next_row + key, earlier), atomicAdd(smem.later + key, later);
   }
 
   static JG_DEVICE void find_first_rows(const RouteParams& p, SharedStorage& smem) {
@@ -121,7 +159,11 @@ class RouteKernel {
   }
 
   // The warps update the counters one after another, which keeps equal keys in order.
-  static JG_DEVICE void place(const RouteParams& p, SharedStorage& smem, int begin, int end) {
+  static JG_DEVICE void place(const RouteParams& p, SharedStorage& smem) {
+    __syncthreads();
+    find_first_rows(p, smem);
+    __syncthreads();
+    const auto [begin, end] = share(p);
     for (int first = begin; first < end; first += kThreads) {
       const int pair = first + threadIdx.x;
       const int key = pair < end ? key_of(p, pair) : kKeys;

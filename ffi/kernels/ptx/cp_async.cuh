@@ -6,17 +6,19 @@
 
 namespace jax_gemm::ptx {
 
-// It takes no cache policy: with one, ptxas 13.0 sometimes emits an illegal instruction.
-JG_DEVICE void cp_async_16(uint32_t smem, const void* gmem, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem), "l"(gmem),
-               "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-JG_DEVICE void cp_async_4(uint32_t smem, const void* gmem, bool valid) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(smem), "l"(gmem),
-               "r"(valid ? 4 : 0)
-               : "memory");
+// It takes no cache policy: with one, ptxas 13.0 sometimes emits an illegal instruction. Only a
+// copy of 16 bytes can bypass L1.
+template <int kBytes>
+JG_DEVICE void cp_async(uint32_t smem, const void* gmem, bool valid) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem), "l"(gmem),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(smem), "l"(gmem),
+                 "r"(valid ? kBytes : 0), "n"(kBytes)
+                 : "memory");
+  }
 }
 
 JG_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -29,6 +31,11 @@ JG_DEVICE void cp_async_wait() {
 // Arrives on the mbarrier once this thread's earlier copies are complete.
 JG_DEVICE void cp_async_arrive(uint32_t mbarrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(mbarrier) : "memory");
+}
+
+// Keeps the mbarrier's phase open until they are complete, and is not one of its arrivals.
+JG_DEVICE void cp_async_hold(uint32_t mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(mbarrier) : "memory");
 }
 
 }  // namespace jax_gemm::ptx

@@ -61,6 +61,11 @@ JG_DEVICE void store_smem(uint32_t to, float4 v) {
                "f"(v.w));
 }
 
+JG_DEVICE void store_smem(uint32_t to, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w));
+}
+
 // A predicated store to gmem. A branch would make the compiler delay the work around it.
 JG_DEVICE void store_if(bool wanted, float* to, float value) {
   asm volatile(
@@ -117,6 +122,15 @@ JG_DEVICE uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
+}
+
+// Loads 16 bytes of gmem that nothing will read again.
+JG_DEVICE uint4 load_once(const uint4* from) {
+  uint4 v;
+  asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "l"(from), "l"(evict_first()));
+  return v;
 }
 
 JG_DEVICE void prefetch_to_l1(const void* address) {

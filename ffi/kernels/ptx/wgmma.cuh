@@ -80,11 +80,11 @@ struct Wgmma;
                : JG_UP_TO_##width(JG_FIRST_REGISTER, JG_NEXT_REGISTER)                           \
                : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)))
 
-// With a in registers, b is K-major and d always accumulates.
-#define JG_FROM_REGISTERS(width, types, a0_at, a1_at, a2_at, a3_at, b_at)                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32" types                        \
+// With a in registers, b is K-major.
+#define JG_FROM_REGISTERS(width, k_and_types, a0_at, a1_at, a2_at, a3_at, b_at, options)         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width k_and_types                            \
                " {" JG_UP_TO_##width(JG_FIRST_NAME, JG_NEXT_NAME) "},"                           \
-               " {%" #a0_at ", %" #a1_at ", %" #a2_at ", %" #a3_at "}, %" #b_at ", 1, 1, 1, 0;"  \
+               " {%" #a0_at ", %" #a1_at ", %" #a2_at ", %" #a3_at "}, %" #b_at options ";"      \
                : JG_UP_TO_##width(JG_FIRST_REGISTER, JG_NEXT_REGISTER)                           \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 
@@ -100,12 +100,21 @@ struct Wgmma;
       if constexpr (kElement == Type::kE4M3)                                                     \
         JG_STATEMENT(width, "k32.f32.e4m3.e4m3", a_at, b_at, c_at, "");                          \
     }                                                                                            \
-    template <Type kElement>                                                                     \
+    template <Type kElement, bool kAccumulates = true>                                           \
     static JG_DEVICE void issue(float* d, uint4 a, uint64_t b) {                                 \
+      static_assert(kAccumulates || kElement == Type::kE4M3);                                    \
       if constexpr (kElement == Type::kBF16)                                                     \
-        JG_FROM_REGISTERS(width, ".bf16.bf16", a_at, b_at, c_at, ta_at, tb_at);                  \
+        JG_FROM_REGISTERS(width, "k16.f32.bf16.bf16", a_at, b_at, c_at, ta_at, tb_at,            \
+                          ", 1, 1, 1, 0");                                                       \
       if constexpr (kElement == Type::kF16)                                                      \
-        JG_FROM_REGISTERS(width, ".f16.f16", a_at, b_at, c_at, ta_at, tb_at);                    \
+        JG_FROM_REGISTERS(width, "k16.f32.f16.f16", a_at, b_at, c_at, ta_at, tb_at,              \
+                          ", 1, 1, 1, 0");                                                       \
+      if constexpr (kElement == Type::kE4M3 && kAccumulates)                                     \
+        JG_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", a_at, b_at, c_at, ta_at, tb_at,            \
+                          ", 1, 1, 1");                                                          \
+      if constexpr (kElement == Type::kE4M3 && !kAccumulates)                                    \
+        JG_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", a_at, b_at, c_at, ta_at, tb_at,            \
+                          ", 0, 1, 1");                                                          \
     }                                                                                            \
   };
 

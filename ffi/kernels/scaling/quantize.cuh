@@ -6,7 +6,8 @@
 
 namespace jax_gemm {
 
-template <Type kElement, int kBlockRows, int kBlockColumns, bool kIsGradient>
+// With kTransposes it also stores the transposed values, which a GEMM along the rows needs.
+template <Type kElement, int kBlockRows, int kBlockColumns, bool kIsGradient, bool kTransposes>
 class QuantizeKernel {
   static constexpr int kElements = kQuantizeThreadElements;
   static constexpr int kRowThreads = kBlockColumns / kElements;
@@ -15,14 +16,22 @@ class QuantizeKernel {
   static_assert(kThreadsPerScale <= kWarpSize || kThreadsPerScale == kThreads,
                 "a scale block belongs to one warp, or to the whole CTA");
 
+  static_assert(!kTransposes || (kBlockRows == kQuantizeTileSize && kBlockColumns == kBlockRows));
+
+  struct SharedStorage {
+    float warp_amax[kWarpSize];
+    uint4 values[kTransposes ? kBlockRows : 1][kRowThreads];
+  };
+
  public:
   static constexpr Signature kSignature = {.kind = KernelKind::kQuantize,
                                            .threads = kThreads,
-                                           .smem_bytes = kWarpSize * sizeof(float),
+                                           .smem_bytes = sizeof(SharedStorage),
                                            .cluster_size = 1,
                                            .element = kElement,
                                            .scale_block = kBlockColumns,
-                                           .scale_rows = kBlockRows};
+                                           .scale_rows = kBlockRows,
+                                           .ports = {.output_count = 2 + kTransposes}};
 
   static JG_DEVICE void run(const QuantizeParams& p) {
     const uint32_t block =
@@ -37,27 +46,46 @@ class QuantizeKernel {
 
     float elements[kElements] = {};
     if (inside) load_elements<kElement, kElements>(elements, p.input + first * size_of(kElement));
-    float amax = 0.0f;
-#pragma unroll
-    for (int i = 0; i < kElements; ++i) amax = ptx::max_or_nan(amax, fabsf(elements[i]));
-    const Quantizer quantizer(reduce_amax(amax),
+    const Quantizer quantizer(block_amax(elements),
                               kIsGradient ? kSmallestGradientAmax : kSmallestAmax);
-    if (!inside) return;
-
-    *reinterpret_cast<uint4*>(p.values + first) = quantizer.pack_16(elements);
-    if (thread == 0) p.scales[block] = quantizer.scale();
+    const uint4 bytes = quantizer.pack_16(elements);
+    if (inside) *reinterpret_cast<uint4*>(p.values + first) = bytes;
+    if (inside && thread == 0) p.scales[block] = quantizer.scale();
+    if constexpr (kTransposes) {
+      store_transposed(p, matrix, row / kBlockRows * kBlockRows,
+                       column / kBlockColumns * kBlockColumns, bytes);
+    }
   }
 
  private:
-  static JG_DEVICE float reduce_amax(float value) {
-    const auto larger = [](float a, float b) { return ptx::max_or_nan(a, b); };
-    value = reduce_lanes<min(kThreadsPerScale, kWarpSize)>(value, larger);
+  // A thread gives 16 bytes of a row, and stores 16 of a column. The swizzle avoids bank conflicts.
+  static JG_DEVICE void store_transposed(const QuantizeParams& p, int64_t matrix, int first_row,
+                                         int first_column, uint4 bytes) {
+    auto& tile = dynamic_smem<SharedStorage>().values;
+    const uint32_t line = threadIdx.x / kRowThreads, chunk = threadIdx.x % kRowThreads;
+    tile[line][chunk ^ line / kElements] = bytes;
+    __syncthreads();
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      const uint4& from = tile[chunk * kElements + i][line / kElements ^ chunk];
+      words[i / 4] |= uint32_t{reinterpret_cast<const uint8_t*>(&from)[line % kElements]}
+                      << i % 4 * 8;
+    }
+    const int row = first_row + chunk * kElements, column = first_column + line;
+    if (row >= p.rows || column >= p.columns) return;
+    *reinterpret_cast<uint4*>(p.transposed + (matrix * p.columns + column) * p.rows + row) = {
+        words[0], words[1], words[2], words[3]};
+  }
+
+  static JG_DEVICE float block_amax(const float (&elements)[kElements]) {
+    float value = amax_of<min(kThreadsPerScale, kWarpSize)>(elements);
     if constexpr (kThreadsPerScale > kWarpSize) {
       constexpr int kWarps = kThreadsPerScale / kWarpSize;
-      auto& of_warp = dynamic_smem<float[kWarpSize]>();
+      auto& of_warp = dynamic_smem<SharedStorage>().warp_amax;
       if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = value;
       __syncthreads();
-      value = reduce_lanes<kWarps>(of_warp[lane_index() % kWarps], larger);
+      value = reduce_lanes<kWarps>(of_warp[lane_index() % kWarps], ptx::max_or_nan);
     }
     return value;
   }

@@ -3,84 +3,146 @@
 #pragma once
 
 #include "element.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/memory.cuh"
 #include "scaling/quantizer.cuh"
 
 namespace jax_gemm {
 
-// A thread has 16 rows of a few columns, and eight lanes share those columns. So a scale block lies
-// in one warp and a thread stores 16 bytes at a time, with no trip through smem.
+// A CTA takes a tile of 128 x 128 through smem. Eight lanes share a scale block, 16 elements each.
 //
-// An FP8 input has a scale for each kInputBlock columns of a row.
-template <Type kElement, int kInputBlock>
+// An FP8 input has a scale for each kInputBlock columns of a row. With kAlsoRows, the rows are
+// quantised too and stored where they came from, which gives a cotangent's dgrad its operand.
+template <Type kElement, int kInputBlock, bool kAlsoRows>
 class QuantizeColumnsKernel {
-  static constexpr int kThreads = 128, kBlockRows = 128, kRows = 16, kLanes = kBlockRows / kRows;
-  static constexpr int kColumns = size_of(kElement) == 4 ? 4 : 8;
-  static constexpr int kWords = kColumns * size_of(kElement) / 4;
-  static constexpr int kCtaColumns = kThreads / kLanes * kColumns;
-  static_assert((kElement == Type::kE4M3) == (kInputBlock > 0));
+  static constexpr int kSize = kQuantizeTileSize, kThreads = 256;
+  static constexpr int kElements = kQuantizeThreadElements, kLanes = kSize / kElements;
+  static constexpr int kBytes = size_of(kElement), kRowChunks = kSize * kBytes / 16;
+  static constexpr int kThreadColumns = kSize * kLanes / kThreads;
+  static_assert((kElement == Type::kE4M3) == (kInputBlock > 0) && !(kAlsoRows && kInputBlock));
 
-  struct alignas(4 * kWords) Loaded {
-    uint32_t words[kWords];
+  struct SharedStorage {
+    uint4 chunks[kSize][kRowChunks];
+    uint32_t rows[kSize];
+    alignas(16) float input_scales[2][kLanes][kElements + 4];
+
+    // The swizzle puts the same column of a scale block's eight lanes in different banks.
+    template <class T>
+    JG_DEVICE T& at(uint32_t row, uint32_t byte) {
+      return reinterpret_cast<T*>(&chunks[row][byte / 16 ^ row / kElements])[byte % 16 / sizeof(T)];
+    }
   };
 
  public:
-  static constexpr Signature kSignature = {
-      .kind = KernelKind::kQuantizeColumns,
-      .threads = kThreads,
-      .cluster_size = 1,
-      .element = kElement,
-      .scale_block = kInputBlock,
-      .scale_rows = kBlockRows,
-      .ports = {.output_count = 1, .outputs = {{.type = Type::kE4M3, .columns = kCtaColumns}}}};
+  static constexpr Signature kSignature = {.kind = KernelKind::kQuantizeColumns,
+                                           .threads = kThreads,
+                                           .smem_bytes = sizeof(SharedStorage),
+                                           .cluster_size = 1,
+                                           .element = kElement,
+                                           .scale_block = kInputBlock,
+                                           .scale_rows = kSize,
+                                           .ports = {.output_count = kAlsoRows ? 4 : 2}};
 
   static JG_DEVICE void run(const QuantizeColumnsParams& p) {
-    const uint32_t column_tiles = ceil_div(p.columns, kCtaColumns);
-    const int block = blockIdx.x / column_tiles;
-    const int column = blockIdx.x % column_tiles * kCtaColumns + threadIdx.x / kLanes * kColumns;
-    const int first = block * kBlockRows + threadIdx.x % kLanes * kRows;
-    if (__ldg(p.row_index + block * kBlockRows) == kUnusedRow) return;
-
-    Loaded loaded[kRows] = {};
-    float input_scales[kRows] = {};
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const uint32_t row = __ldg(p.row_index + first + i);
-      if (row >= p.input_rows || column >= p.columns) continue;
-      const int64_t element = int64_t{row} * p.columns + column;
-      loaded[i] = *reinterpret_cast<const Loaded*>(p.input + element * size_of(kElement));
-      if constexpr (kInputBlock > 0) {
-        const int64_t pitch = ceil_div(p.columns, kInputBlock);
-        input_scales[i] = __ldg(p.input_scales + row * pitch + column / kInputBlock);
-      }
-    }
-
-#pragma unroll
-    for (int c = 0; c < kColumns; ++c) {
-      float values[kRows], amax = 0.0f;
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        values[i] = element(loaded[i], c) * (kInputBlock > 0 ? input_scales[i] : 1.0f);
-        amax = ptx::max_or_nan(amax, fabsf(values[i]));
-      }
-      const auto larger = [](float a, float b) { return ptx::max_or_nan(a, b); };
-      const Quantizer quantizer(reduce_lanes<kLanes>(amax, larger), kSmallestGradientAmax);
-      if (column >= p.columns) continue;
-      const int64_t index = int64_t{column + c} * p.blocks;
-      *reinterpret_cast<uint4*>(p.values + index * kBlockRows + first) = quantizer.pack_16(values);
-      if (threadIdx.x % kLanes == 0) p.scales[index + block] = quantizer.scale();
-    }
+    SharedStorage& smem = dynamic_smem<SharedStorage>();
+    // Tiles run down the columns, so that a row that is gathered again is still in L2.
+#ifdef ACROSS
+    const uint32_t across = ceil_div(p.columns, kSize);
+    const int block = blockIdx.x / across, column = blockIdx.x % across * kSize;
+#else
+    const int block = blockIdx.x % p.blocks, column = blockIdx.x / p.blocks * kSize;
+#endif
+    const uint32_t row = __ldg(p.row_index + block * kSize + threadIdx.x % kSize);
+    if (threadIdx.x < kSize) smem.rows[threadIdx.x] = row;
+    if (__syncthreads_or(row == kUnusedRow)) return;
+    load_tile(p, smem, row, column);
+    __syncthreads();
+    store_columns(p, smem, block, column);
+    if constexpr (kAlsoRows) store_rows(p, smem, column);
   }
 
  private:
-  static JG_DEVICE float element(const Loaded& loaded, int i) {
-    if constexpr (kElement == Type::kE4M3) {
-      return decode<Type::kF16>(ptx::widen_e4m3(loaded.words[i / 4] >> i % 4 / 2 * 16) >>
-                                i % 2 * 16);
-    } else {
-      constexpr int kPerWord = 4 / size_of(kElement);
-      return decode<kElement>(loaded.words[i / kPerWord] >> i % kPerWord * 16);
+  static JG_DEVICE void load_tile(const QuantizeColumnsParams& p, SharedStorage& smem,
+                                  uint32_t own_row, int column) {
+    const uint32_t chunk = threadIdx.x % kRowChunks, byte = column * kBytes + chunk * 16;
+#pragma unroll
+    for (int first = 0; first < kSize; first += kThreads / kRowChunks) {
+      const uint32_t i = first + threadIdx.x / kRowChunks, row = smem.rows[i];
+      ptx::cp_async<16>(smem_address(&smem.template at<uint4>(i, chunk * 16)),
+                        ptx::row_address(p.input + byte, row, p.columns * kBytes),
+                        row < p.input_rows && byte < p.columns * kBytes);
+    }
+    if constexpr (kInputBlock > 0) {
+      const uint32_t i = threadIdx.x % kSize, half = threadIdx.x / kSize;
+      const uint32_t pitch = ceil_div(p.columns, kInputBlock);
+      const uint32_t index = (column + half * kSize / 2) / kInputBlock;
+      ptx::cp_async<4>(smem_address(&smem.input_scales[half][i / kElements][i % kElements]),
+                       ptx::row_address(p.input_scales + index, own_row, pitch * 4),
+                       own_row < p.input_rows && index < pitch);
+    }
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
+  }
+
+  static JG_DEVICE void store_columns(const QuantizeColumnsParams& p, SharedStorage& smem,
+                                      int block, int first_column) {
+    const uint32_t lane = threadIdx.x % kLanes, own = threadIdx.x / kLanes * kThreadColumns;
+    float values[kThreadColumns][kElements];
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      const Four four = smem.template at<Four>(lane * kElements + i, own * kBytes);
+      const float scale = kInputBlock > 0 ? smem.input_scales[own / (kSize / 2)][lane][i] : 1.0f;
+#pragma unroll
+      for (int c = 0; c < kThreadColumns; ++c) values[c][i] = four[c] * scale;
+    }
+#pragma unroll
+    for (int c = 0; c < kThreadColumns; ++c) {
+      const Quantizer quantizer = quantizer_for(values[c]);
+      const int64_t column = first_column + own + c;
+      if (column >= p.columns) continue;
+      reinterpret_cast<uint4*>(p.values)[(column * p.blocks + block) * kLanes + lane] =
+          quantizer.pack_16(values[c]);
+      if (lane == 0) p.scales[int64_t{block} * p.columns + column] = quantizer.scale();
     }
   }
+
+  static JG_DEVICE void store_rows(const QuantizeColumnsParams& p, SharedStorage& smem,
+                                   int first_column) {
+    const uint32_t own = threadIdx.x % kLanes * kElements;
+#pragma unroll 2
+    for (uint32_t i = threadIdx.x / kLanes; i < kSize; i += kThreads / kLanes) {
+      float values[kElements];
+#pragma unroll
+      for (int e = 0; e < kElements; e += 16 / kBytes) {
+        decode_chunk<kElement>(values + e, smem.template at<uint4>(i, (own + e) * kBytes));
+      }
+      const Quantizer quantizer = quantizer_for(values);
+      const int64_t row = smem.rows[i], column = first_column + own;
+      if (row >= p.input_rows || column >= p.columns) continue;
+      *reinterpret_cast<uint4*>(p.row_values + row * p.columns + column) =
+          quantizer.pack_16(values);
+      if (own == 0)
+        p.row_scales[row * ceil_div(p.columns, kSize) + column / kSize] = quantizer.scale();
+    }
+  }
+
+  static JG_DEVICE Quantizer quantizer_for(const float (&values)[kElements]) {
+    return Quantizer(amax_of<kLanes>(values), kSmallestGradientAmax);
+  }
+
+  // Adjacent elements of a row.
+  struct alignas(4 * kBytes) Four {
+    uint32_t words[kBytes];
+
+    JG_DEVICE float operator[](int i) const {
+      if constexpr (kElement == Type::kE4M3) {
+        return decode<Type::kF16>(ptx::widen_e4m3(words[0] >> i / 2 * 16) >> i % 2 * 16);
+      } else {
+        return decode<kElement>(words[i * kBytes / 4] >> i * kBytes % 4 * 8);
+      }
+    }
+  };
+  static_assert(kThreadColumns == 4);
 };
 
 }  // namespace jax_gemm

@@ -8,6 +8,15 @@ namespace jax_gemm {
 // A loss that is a mean over millions of tokens has cotangents far below the usual floor.
 constexpr float kSmallestAmax = 1e-4f, kSmallestGradientAmax = 1e-30f;
 
+// The largest magnitude in each run of kLanes lanes.
+template <int kLanes, int kCount>
+JG_DEVICE float amax_of(const float (&values)[kCount]) {
+  float amax = 0.0f;
+#pragma unroll
+  for (float value : values) amax = ptx::max_or_nan(amax, fabsf(value));
+  return reduce_lanes<kLanes>(amax, ptx::max_or_nan);
+}
+
 class Quantizer {
  public:
   // `amax` is the scale block's largest magnitude. NaN or infinity makes the whole block NaN.

@@ -6,6 +6,7 @@
 #include "schedule/dense.cuh"
 #include "schedule/ragged_k.cuh"
 #include "schedule/ragged_m.cuh"
+#include "schedule/unsorted.cuh"
 
 namespace jax_gemm {
 

@@ -48,7 +48,11 @@ class Sm80Kernel {
       WeightReaderOf<Traits>::prefetch(p, work, coord_of(warp));
       Accumulators acc = {};
       do {
-        mainloop(p, work, smem, coord_of(warp), acc);
+        if constexpr (Traits::kDoubleBuffers) {
+          double_buffered_mainloop(p, work, smem, coord_of(warp), acc);
+        } else {
+          mainloop(p, work, smem, coord_of(warp), acc);
+        }
       } while (!work.ends_tile && scheduler.advance(p));
       WeightReaderOf<Traits>::finish(p, work, coord_of(warp), acc);
 
@@ -92,6 +96,72 @@ class Sm80Kernel {
     __syncthreads();
   }
 
+  // A warp's operands for 16 values of K.
+  struct Fragments {
+    uint4 a[Traits::kFragmentsA], b[ceil_div(Traits::kFragmentsB, 2)];
+  };
+
+  static JG_DEVICE Fragments load_fragments(const SharedStorage& smem, int stage,
+                                            WarpCoord<Traits> coord, int step) {
+    const int matrix = lane_index() / 8;
+    Fragments f;
+#pragma unroll
+    for (int i = 0; i < Traits::kFragmentsA; ++i) {
+      f.a[i] =
+          load_operand<A>(smem, stage, coord.origin_a(i) + matrix % 2 * 8, step * 2 + matrix / 2);
+    }
+#pragma unroll
+    for (int j = 0; j < Traits::kFragmentsB; j += 2) {
+      f.b[j / 2] =
+          load_operand<B>(smem, stage, coord.origin_b(j) + matrix / 2 * 8, step * 2 + matrix % 2);
+    }
+    return f;
+  }
+
+  // For warps so few that none hides another's waits. Each step's operands are loaded during the
+  // step before, so a stage's barrier comes before its last MMAs rather than after them.
+  static JG_DEVICE void double_buffered_mainloop(const Params& p, const Work& work,
+                                                 SharedStorage& smem, WarpCoord<Traits> coord,
+                                                 Accumulators& acc) {
+    constexpr int kSteps = Traits::kTileK / 16, kAhead = (Traits::kStages - 1) * Traits::kTileK;
+#pragma unroll 1
+    for (int stage = 0; stage < Traits::kStages - 1; ++stage) {
+      const int k = work.k.begin + stage * Traits::kTileK;
+      if (k < work.k.end) load_stage(p, work, k, smem, stage);
+      ptx::cp_async_commit();
+    }
+    ptx::cp_async_wait<Traits::kStages - 2>();
+    __syncthreads();
+    int stage = 0, oldest = Traits::kStages - 1;
+    Fragments now = load_fragments(smem, stage, coord, 0);
+#pragma unroll 1
+    for (int k = work.k.begin; k < work.k.end; k += Traits::kTileK) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const Fragments next = load_fragments(smem, stage, coord, (step + 1) % kSteps);
+        if (step == 0 && k + kAhead < work.k.end) load_stage(p, work, k + kAhead, smem, oldest);
+#pragma unroll
+        for (int j = 0; j < Traits::kFragmentsB; ++j) {
+          const uint4 b = now.b[j / 2];
+#pragma unroll
+          for (int i = 0; i < Traits::kFragmentsA; ++i) {
+            ptx::mma<Traits::kElement>(&acc[i][j * 4], now.a[i], j % 2 ? b.z : b.x,
+                                       j % 2 ? b.w : b.y);
+          }
+        }
+        now = next;
+        if (step == kSteps - 2) {
+          ptx::cp_async_commit();
+          ptx::cp_async_wait<Traits::kStages - 2>();
+          __syncthreads();
+          oldest = stage;
+          stage = stage + 1 == Traits::kStages ? 0 : stage + 1;
+        }
+      }
+    }
+    __syncthreads();
+  }
+
   static JG_DEVICE void load_stage(const Params& p, const Work& work, int k, SharedStorage& smem,
                                    int stage) {
     const uint32_t stage_smem = smem_address(smem.stages[stage]);
@@ -129,12 +199,15 @@ class Sm80Kernel {
       for (int i = 0; i < Traits::kFragmentsA; ++i) {
 #pragma unroll
         for (int pair = 0; pair < kChunks / 2; ++pair) {
+          const uint32_t tile_smem = smem_address(smem.stages[stage]) + A::kStageOffset;
+          const int step = slice * kChunks / 2 + pair;
           if constexpr (Traits::kWeightOnly) {
-            a[i][pair] = readers[i].read(smem_address(smem.stages[stage]) + A::kStageOffset,
-                                         smem.scales[stage], coord.origin_a(i), slice * 2 + pair);
+            a[i][pair] = readers[i].read(tile_smem, smem.scales[stage], coord.origin_a(i), step);
+          } else if constexpr (Traits::kTransposesW) {
+            a[i][pair] = readers[i].read(tile_smem, coord.origin_a(i), step);
           } else {
             a[i][pair] = load_operand<A>(smem, stage, coord.origin_a(i) + matrix % 2 * 8,
-                                         slice * kChunks + pair * 2 + matrix / 2);
+                                         step * 2 + matrix / 2);
           }
         }
       }

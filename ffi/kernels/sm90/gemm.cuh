@@ -13,6 +13,7 @@
 #include "epilogue/gate_up_exchange.cuh"
 #include "loader/cp_async.cuh"
 #include "loader/prefetch.cuh"
+#include "loader/quantizing.cuh"
 #include "ptx/control.cuh"
 #include "schedule/dynamic_scheduler.cuh"
 #include "schedule/tile_scheduler.cuh"
@@ -24,7 +25,8 @@ namespace jax_gemm {
 template <class Traits>
 class Sm90Kernel {
   static constexpr bool kOneWorkPerTile =
-      Traits::kKind == KernelKind::kGrouped && Traits::kPairing != Pairing::kTerms;
+      Traits::kKind == KernelKind::kUnsorted ||
+      (Traits::kKind == KernelKind::kGrouped && Traits::kPairing != Pairing::kTerms);
   static constexpr int kSchedulerWarp = 0, kTmaWarp = 1;
   static constexpr int kProducerWarps = Traits::kCpAsyncWarps > 2 ? 8 : 4;
   static constexpr int kCpAsyncThreads = Traits::kCpAsyncWarps * kWarpSize;
@@ -36,7 +38,8 @@ class Sm90Kernel {
   // All threads start with equal registers. setmaxnreg then moves the producers' spare ones to the
   // consumers.
   static constexpr bool kReallocatesRegisters = kConsumers == 2 && Traits::kCtasPerSm == 1;
-  static constexpr int kProducerRegisters = Traits::kGathers && kProducerWarps == 4 ? 56 : 40;
+  static constexpr int kProducerRegisters =
+      (Traits::kGathers || Traits::kQuantizesX) && kProducerWarps == 4 ? 56 : 40;
   static constexpr int kConsumerRegisters = consumer_registers(kProducerWarps, kProducerRegisters);
 
   static_assert(Traits::kMmaRows == 64 && Traits::kWarpLayoutB == 1 && kConsumers <= 2 &&
@@ -86,6 +89,10 @@ class Sm90Kernel {
       if (warp >= kProducerWarps) prefetch_first_stages<Traits, kConsumerWarps * kWarpSize>(p);
     }
     if constexpr (Traits::kPdl) ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
+    // This one reads the expert ids, which the previous kernel may have written.
+    if constexpr (Traits::kKind == KernelKind::kUnsorted) {
+      if (warp >= kProducerWarps) prefetch_first_stages<Traits, kConsumerWarps * kWarpSize>(p);
+    }
 
     if (warp < kProducerWarps) {
       if constexpr (kReallocatesRegisters) ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -188,17 +195,28 @@ class Sm90Kernel {
     State state;
     ScalePipelineState<Traits> scales;
     smem.queue.for_each([&](const Work& work) {
-      GatherLoader<Traits, kCpAsyncThreads> loader(p, work);
+      Conditional<Traits::kQuantizesX, QuantizingLoader<Traits, kCpAsyncThreads>,
+                  GatherLoader<Traits, kCpAsyncThreads>>
+          loader(p, work);
 #pragma unroll 1
       for (int k = work.k.begin, step = 0; k < work.k.end;
            k += Traits::kTileK, ++step, state.advance()) {
-        loader.load(smem.stage_address(state.stage), k,
-                    [&] { smem.pipeline.producer_acquire(state); });
-        if (scales.block(step) == 0) {
-          const int stage = Traits::kScaled ? scales.stage(step) : state.stage;
-          smem.scales[stage].template copy<kCpAsyncThreads>(p, work, k);
+        const uint32_t stage_smem = smem.stage_address(state.stage);
+        const uint32_t full = smem.pipeline.full[state.stage].address();
+        auto& stage_scales = smem.scales[Traits::kScaled ? scales.stage(step) : state.stage];
+        const auto acquire = [&] { smem.pipeline.producer_acquire(state); };
+        if constexpr (Traits::kQuantizesX) {
+          loader.load(stage_smem, stage_scales, scales.block(step), step, acquire);
+        } else {
+          loader.load(stage_smem, k, acquire);
         }
-        ptx::cp_async_arrive(smem.pipeline.full[state.stage].address());
+        if (scales.block(step) == 0) stage_scales.template copy<kCpAsyncThreads>(p, work, k);
+        if constexpr (Traits::kQuantizesX) {
+          // Only an ordinary arrival releases the thread's own stores.
+          ptx::cp_async_hold(full), ptx::mbarrier_arrive(full);
+        } else {
+          ptx::cp_async_arrive(full);
+        }
       }
       scales.advance(work.k.size());
       for (int i = 0; i < input_stages(work); ++i, state.advance()) {

@@ -3,7 +3,7 @@
 
 #include "pipeline.cuh"
 #include "ptx/wgmma.cuh"
-#include "scaling/blockwise.cuh"
+#include "sm90/fp8_mma.cuh"
 #include "sm90/weight_only_mma.cuh"
 
 namespace jax_gemm {
@@ -122,22 +122,38 @@ class WarpgroupMma {
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int a = 0; a < fragments_of(kShape); ++a) {
-        wgmma<width_of(kShape)>(acc[a], a, 0, step, true);
+        ptx::Wgmma<width_of(kShape)>::template issue<Traits::kElement, A::kKMajor, B::kKMajor>(
+            acc[a], descriptor_of<A>(coord_.origin_a(a), step), descriptor_of<B>(0, step), true);
       }
     }
     ptx::wgmma_commit();
   }
 
-  JG_DEVICE WeightOnlyStage<Traits> weight_only_stage() const {
-    return {tiles_smem_ + state_.stage * Traits::kStageBytes, scales_[state_.stage], coord_};
+  // Calls multiply.operator()<rows>(stage) on the current stage. Scales too large to take the
+  // decoder's power are rare, so they have code for whole tiles only.
+  template <class Multiply>
+  JG_DEVICE void with_weight_only_stage(int shape, Multiply multiply) const {
+    constexpr bool kMayFold = PairScales<Traits, false>::kMayFoldPower;
+    const uint32_t stage_smem = tiles_smem_ + state_.stage * Traits::kStageBytes;
+    const auto& scales = scales_[state_.stage];
+    if constexpr (kMayFold) {
+      if (!scales.are_at_most_one()) {
+        return multiply.template operator()<B::kMN>(
+            WeightOnlyStage<Traits, false>(stage_smem, scales, coord_));
+      }
+    }
+    static_switch<1, kShapes>(shape, [&]<int kShape>() {
+      multiply.template operator()<width_of(kShape)>(
+          WeightOnlyStage<Traits, kMayFold>(stage_smem, scales, coord_));
+    });
   }
 
   JG_DEVICE void issue_weight_only_stage(Accumulators& acc, int shape, int previous) {
     // For the release of the previous stage. Next to that, it would hold up the decoding.
     __syncwarp();
-    static_switch<1, kShapes>(shape, [&]<int kShape>() {
-      weight_only_stage().template by_wgmma<width_of(kShape)>(
-          acc, [&](int step) { return descriptor<B>(0, step); },
+    with_weight_only_stage(shape, [&]<int kRows>(auto stage) {
+      stage.template by_wgmma<kRows>(
+          acc, [&](int step) { return descriptor_of<B>(0, step); },
           [&] {
             pipeline_.empty[previous].template arrive_as_warp_if<Traits::kMulticastSize>(previous >=
                                                                                          0);
@@ -149,9 +165,8 @@ class WarpgroupMma {
 #pragma unroll 1
     for (; k_left > 0; k_left -= Traits::kTileK, state_.advance()) {
       pipeline_.consumer_wait(state_);
-      static_switch<1, kShapes>(shape, [&]<int kShape>() {
-        weight_only_stage().template by_mma_sync<width_of(kShape)>(acc);
-      });
+      with_weight_only_stage(
+          shape, [&]<int kRows>(auto stage) { stage.template by_mma_sync<kRows>(acc); });
       // As in `with_next_stage`. A wgmma needs none: its completion shows that the reads are over.
       ptx::fence_async_proxy();
       release(state_.stage);
@@ -160,60 +175,23 @@ class WarpgroupMma {
 
   JG_DEVICE void mainloop_scaled(Accumulators& acc, int shape, int k_left) {
     wait_for_stage();
-    int k_step = 0;
-#pragma unroll 1
-    do {
-      k_left -= Traits::kTileK;
-      static_switch<1, kShapes>(
-          shape, [&]<int kShape>() { mma_scaled_stage<kShape>(acc, k_step, k_left > 0); });
-      ++k_step;
-    } while (k_left > 0);
-  }
-
-  // While this warpgroup promotes a partial accumulator, the other one uses the tensor cores. That
-  // time is short, so this one does everything else while its own wgmmas run.
-  template <int kShape>
-  JG_DEVICE void mma_scaled_stage(Accumulators& acc, int k_step, bool has_next) {
-    constexpr int kSteps = Traits::kScaleBlock / kMmaK;
-    // The partial accumulator must fit in registers beside the total.
-    constexpr int kPieces = Traits::kFragmentsA * B::kMN + width_of(kShape) > 384 ? 2 : 1;
-    constexpr int kPiece = width_of(kShape) / kPieces;
-    constexpr int kPartialsPerBlock = fragments_of(kShape) * kPieces;
-    constexpr int kPartials = Traits::kTileK / Traits::kScaleBlock * kPartialsPerBlock;
-    const auto state = state_;
-#pragma unroll
-    for (int i = 0; i < kPartials; ++i) {
-      const int block = i / kPartialsPerBlock, a = i % kPartialsPerBlock / kPieces;
-      const int column = i % kPieces * kPiece;
-      float partial[kPiece / 2];
-      Promotion<Traits, kPiece / 8> promotion;
-      const auto read_scales = [&] {
-        promotion = {scales_[scale_state_.stage(k_step)], scale_state_.block(k_step) + block,
-                     coord_, a, column / 8};
-      };
-      // A wgrad has a scale for each column, which are too many to read after the last wgmma.
-      constexpr bool kReadsScalesFirst = Traits::kKind == KernelKind::kGroupedWgrad;
-      if constexpr (kReadsScalesFirst) read_scales();
-      ptx::pin_registers<kPiece / 2>(partial);
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        wgmma<kPiece>(partial, a, column, block * kSteps + step, step > 0);
-      }
-      ptx::wgmma_commit();
-      if (i == kPartials - 1) {
+    static_switch<1, kShapes>(shape, [&]<int kShape>() {
+      Fp8Mma<Traits, fragments_of(kShape), width_of(kShape)> mma(tiles_smem_, state_.stage, coord_);
+      const auto next_stage = [&] {
         state_.advance();
-        if (has_next) wait_for_stage();
-      } else {
-        // This returns at once, but stops the compiler from reading scales between the wgmmas.
-        pipeline_.consumer_wait(state);
-      }
-      if constexpr (!kReadsScalesFirst) read_scales();
-      ptx::wgmma_wait<0>();
-      ptx::pin_registers<kPiece / 2>(partial);
-      if (i == kPartials - 1) release(state.stage);
-      promotion.add(&acc[a][column / 2], partial);
-    }
+        if ((k_left -= Traits::kTileK) > 0) wait_for_stage();
+        return state_.stage;
+      };
+      int step = 0;
+#pragma unroll 1
+      do {
+        const int stage = state_.stage;
+        mma.multiply(acc, stage,
+                     scales_[Traits::kScaleSteps > 1 ? scale_state_.stage(step) : stage],
+                     scale_state_.block(step), next_stage, [&] { release(stage); });
+        ++step;
+      } while (k_left > 0);
+    });
   }
 
   // A warpgroup with no rows must still release the stages.
@@ -229,7 +207,7 @@ class WarpgroupMma {
   JG_DEVICE void wait_for_stage() const {
     pipeline_.consumer_wait(state_);
     // cp.async writes through the generic proxy, and wgmma reads through the async proxy.
-    if constexpr (Traits::kGathers) ptx::fence_async_proxy();
+    if constexpr (Traits::kGathers || Traits::kQuantizesX) ptx::fence_async_proxy();
   }
 
   // Any CTA of the cluster may multicast into the stage next, so the release goes to all of them.
@@ -237,24 +215,9 @@ class WarpgroupMma {
     pipeline_.empty[stage].template arrive_as_warp<Traits::kMulticastSize>();
   }
 
-  template <int kWidth>
-  JG_DEVICE void wgmma(float* d, int fragment_a, int origin_b, int step, bool accumulate) const {
-    ptx::Wgmma<kWidth>::template issue<Traits::kElement, A::kKMajor, B::kKMajor>(
-        d, descriptor<A>(coord_.origin_a(fragment_a), step), descriptor<B>(origin_b, step),
-        accumulate);
-  }
-
-  // A wgmma matrix descriptor. Addresses and strides are in multiples of 16 bytes.
   template <class Operand>
-  JG_DEVICE uint64_t descriptor(int origin, int step) const {
-    constexpr uint32_t kPanelStride = Operand::kKMajor ? 1 : Operand::kPanelBytes / 16;
-    constexpr uint64_t kEightRowStride = 8 * kSwizzleBytes / 16;
-    constexpr uint64_t kSwizzle128 = 1;
-    const uint32_t stage_start =
-        (tiles_smem_ & 0x3ffff) / 16 + state_.stage * (Traits::kStageBytes / 16);
-    const uint32_t start =
-        stage_start + (Operand::kStageOffset + Operand::matrix_offset(origin, step * 2)) / 16;
-    return (start + (kPanelStride << 16)) | kEightRowStride << 32 | kSwizzle128 << 62;
+  JG_DEVICE uint64_t descriptor_of(int origin, int step) const {
+    return descriptor<Traits, Operand>(tiles_smem_, state_.stage, origin, step);
   }
 
   Pipeline<Traits::kStages>& pipeline_;

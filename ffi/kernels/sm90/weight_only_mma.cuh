@@ -9,7 +9,7 @@ namespace jax_gemm {
 
 // Each stage is one run of code with no branch. A warp stalls on a wgmma until that has read its
 // registers, so ptxas must be free to place the next step's decoding between two wgmmas.
-template <class Traits>
+template <class Traits, bool kFoldsPower>
 class WeightOnlyStage {
   using A = typename Traits::A;
   using B = typename Traits::B;
@@ -78,7 +78,7 @@ class WeightOnlyStage {
   uint32_t stage_smem_;
   const WeightStageScales<Traits>& scales_;
   WarpCoord<Traits> coord_;
-  WeightReader<Traits> readers_[Traits::kFragmentsA];
+  WeightReader<Traits, kFoldsPower> readers_[Traits::kFragmentsA];
 };
 
 }  // namespace jax_gemm

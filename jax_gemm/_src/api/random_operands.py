@@ -53,8 +53,10 @@ def maker(operation: Operation[Any], types: Any, problem: Problem) -> Callable[[
             scales *= scale / 4 if a.format.is_packed else scale
             if a.format.has_e8m0_scales:
                 scales = lax.bitcast_convert_type(scales.astype(E8M0), a.scales.dtype)
+            values = bits(a.values) if a.format.is_packed else normal(a.values)
             return a.but(
-                values=bits(a.values) if a.format.is_packed else normal(a.values),
+                values=values,
+                transposed=a.transposed and values.mT,
                 scales=scales,
                 zeros=jax.tree.map(lambda zeros: bits(zeros) % 16, a.zeros),
                 multiplier=jax.tree.map(lambda each: 1 + normal(each, 0.1), a.multiplier),

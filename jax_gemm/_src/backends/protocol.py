@@ -66,6 +66,25 @@ class Backend(Protocol):
         `expert_shards` is a hint: about one row in so many has an expert on this device.
         """
 
+    def unsorted_gemm(
+        self,
+        x: Array,
+        w: Operand,
+        expert_ids: Array,
+        *,
+        in_fp8: bool = False,
+        w_layout: str = "nk",
+        w2: Operand | None = None,
+        fusion: Fusion,
+        inputs: Sequence[Array] = (),
+        config: Config,
+    ) -> list[Array]:
+        """A `grouped_gemm` whose row m is a group of its own, with the expert `expert_ids[m]`.
+
+        Each row of x `[R, K]` serves M / R consecutive rows. With `in_fp8`, x is quantised to meet
+        w. A per-group input has a row for each expert. No size is 0.
+        """
+
     def grouped_wgrad(
         self,
         a: Operand,
@@ -87,11 +106,22 @@ class Backend(Protocol):
 
     def can_quantize(self, a: Array, block: Block) -> bool: ...
 
-    def quantize(self, a: Array, block: Block, *, is_gradient: bool = False) -> Operand:
-        """The FP8 values and float32 scales of a `[..., R, K]`. A gradient's may be tiny."""
+    def quantize(
+        self, a: Array, block: Block, *, is_gradient: bool = False, transposes: bool = False
+    ) -> Operand:
+        """The FP8 values and float32 scales of a `[..., R, K]`. A gradient's may be tiny.
+
+        With `transposes`, the result has its `transposed` too.
+        """
 
     def quantize_columns(self, a: Operand, rows: Array) -> Operand:
         """`a[rows].T`, quantised as a gradient in `WGRAD_BLOCK`. `rows` is whole blocks."""
+
+    def quantize_both_ways(self, a: Array, rows: Array) -> tuple[Operand, Operand]:
+        """A gradient's `quantize` in `WGRAD_BLOCK`, and its `quantize_columns`, from one pass.
+
+        The first may hold anything in the rows that `rows` does not name.
+        """
 
     def route(self, expert_ids: Array, experts: int) -> Routing:
         """Sorts int32 `expert_ids: [T, top_k]`."""

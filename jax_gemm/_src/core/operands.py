@@ -22,6 +22,7 @@ class Operand:
         multiplier: `[..., 1, R]`.
         format: None if it is not quantised, and so has only values.
         source: the array that it was quantised from, if that has a derivative. No backend gets it.
+        transposed: `values.mT` in memory of its own, for an FP8 GEMM that sums along R.
     """
 
     values: Any
@@ -30,6 +31,7 @@ class Operand:
     multiplier: Any = None
     format: Format | None = dataclasses.field(default=None, metadata={"static": True})
     source: Any = None
+    transposed: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,8 +49,9 @@ class Operand:
     def axes(self, letters: str) -> Operand:
         """The letters of each leaf's last axes, given those of the values."""
         is_packed = self.format and self.format.is_packed
-        others = letters[:-2] + letters[:-3:-1] if is_packed else letters
-        return jax.tree.map(lambda _: others, self).but(values=letters)
+        swapped = letters[:-2] + letters[:-3:-1]
+        others = jax.tree.map(lambda _: swapped if is_packed else letters, self)
+        return others.but(values=letters, transposed=others.transposed and swapped)
 
     def can_split(self, axis: int, shards: int) -> bool:
         """Whether this many equal shards of axis -2 or -1 each hold whole scale blocks."""

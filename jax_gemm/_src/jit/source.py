@@ -15,7 +15,7 @@ import numpy as np
 from jax_gemm._src import epilogue
 from jax_gemm._src.core.formats import Format
 from jax_gemm._src.epilogue.fusion import Fusion
-from jax_gemm._src.tuning.plan import Plan, cp_async_warps, scale_run, scale_steps
+from jax_gemm._src.tuning.plan import Plan, cp_async_warps, double_buffers, scale_run, scale_steps
 from jax_gemm._src.tuning.problem import Problem
 
 # Stands for the entry point's name until the text's digest is known.
@@ -39,6 +39,7 @@ _KINDS = {
     "batched": ("kBatched", "DenseSchedule"),
     "grouped": ("kGrouped", "RaggedMSchedule"),
     "grouped_wgrad": ("kGroupedWgrad", "RaggedKSchedule"),
+    "unsorted": ("kUnsorted", "UnsortedSchedule"),
 }
 
 
@@ -89,6 +90,7 @@ def gemm(plan: Plan, problem: Problem, fusion: Fusion, inputs: Sequence[InputPor
         "kStagingBuffers": plan.staging_buffers,
         "kDeferredStores": plan.deferred_stores,
         "kUsesTma": plan.backend != "mma",
+        "kDoubleBuffers": double_buffers(plan, problem),
         "kUsesMmaSync": plan.register_mma == "mma.sync",
         "kPdl": plan.pdl,
         "kXKMajor": problem.x_k_major,
@@ -113,6 +115,7 @@ struct Plan {{
   static constexpr KernelKind kKind = KernelKind::{kind};
   static constexpr Pairing kPairing = Pairing::k{str(problem.pairing).capitalize()};
   static constexpr Type kElement = {_type(problem.dtype)};
+  static constexpr Type kStoredX = {_type(problem.stored_x)};
   static constexpr WeightFormat kWFormat = {{{_weight_format(problem.w_format)}}};
 {declarations}
 }};
@@ -124,30 +127,34 @@ using Kernel = {folder.capitalize()}Kernel<KernelTraits<Plan>>;
     return KernelSource(f"{plan.backend}_{problem.kind}_{types}_{m}x{n}x{k}", text)
 
 
-def quantize(dtype: np.dtype, block: tuple[int, int], *, is_gradient: bool) -> KernelSource:
-    return _small_kernel("scaling", "quantize", _type(dtype), *map(_literal, (*block, is_gradient)))
+def quantize(
+    dtype: np.dtype, block: tuple[int, int], *, is_gradient: bool, transposes: bool
+) -> KernelSource:
+    numbers = map(_literal, (*block, is_gradient, transposes))
+    return _small_kernel("scaling", "quantize", _type(dtype), *numbers)
 
 
-def quantize_columns(dtype: np.dtype, input_block: int) -> KernelSource:
-    return _small_kernel("scaling", "quantize_columns", _type(dtype), _literal(input_block))
+def quantize_columns(dtype: np.dtype, input_block: int, *, also_rows: bool) -> KernelSource:
+    numbers = map(_literal, (input_block, also_rows))
+    return _small_kernel("scaling", "quantize_columns", _type(dtype), *numbers)
 
 
-def route() -> KernelSource:
-    return _small_kernel("moe", "route")
+def route(*, counts_first: bool) -> KernelSource:
+    return _small_kernel("moe", "route", _literal(counts_first), finishes=counts_first)
 
 
 def combine(dtype: np.dtype, out_dtype: np.dtype, chunks: int) -> KernelSource:
     return _small_kernel("moe", "combine", _type(dtype), _type(out_dtype), _literal(chunks))
 
 
-def _small_kernel(folder: str, name: str, *arguments: str) -> KernelSource:
+def _small_kernel(folder: str, name: str, *arguments: str, finishes: bool = False) -> KernelSource:
     title = name.title().replace("_", "")
     text = f"""\
 #include "{folder}/{name}.cuh"
 
 namespace jax_gemm {{
-using Kernel = {title}Kernel{f"<{', '.join(arguments)}>" if arguments else ""};
-{_entry_points(f"{title}Params", 1, finishes=False)}
+using Kernel = {title}Kernel<{", ".join(arguments)}>;
+{_entry_points(f"{title}Params", 1, finishes=finishes)}
 }}
 """
     return KernelSource(name, text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from jax_gemm._src.backends.xla.groups import pick
 from jax_gemm._src.core.config import for_gradient
-from jax_gemm._src.core.formats import TRAINING_BLOCK, Fp8Block
+from jax_gemm._src.core.formats import TRAINING_BLOCK, Fp8Block, activation_block
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion
 from jax_gemm._src.moe import fusions
@@ -20,10 +21,12 @@ from jax_gemm._src.ops import straight_through
 from jax_gemm._src.ops.batched import BatchedGemm
 from jax_gemm._src.ops.combine import Combine, RowsAndWeights, has_expert, row_weights
 from jax_gemm._src.ops.expert_rows import ByGroup, ExpertSums
+from jax_gemm._src.ops.fp8 import is_worth_transposing
 from jax_gemm._src.ops.gemm import GemmOperands, fp8_gradient
 from jax_gemm._src.ops.grouped import GroupedGemm, GroupedWgrad, WgradOperands
 from jax_gemm._src.ops.operation import summed_like, vary_alike
 from jax_gemm._src.ops.ordering import computed_together
+from jax_gemm._src.ops.row_blocks import can_share_cotangent
 from jax_gemm._src.ops.rules import bind
 
 
@@ -35,15 +38,17 @@ def differentiable(
     types = jax.tree.map(jax.typeof, operands)
 
     def with_residuals(operands: MoeOperands) -> tuple[Array, tuple[MoeOperands, Residuals]]:
+        x = Operand(operands.x)
         if experts.fp8_gradients:
-            operands = _with_quantized_weights(experts, operands)
-        y, residuals = forward(experts, operands, dtype, keep=True)
+            x, operands = _quantized_once(experts, operands)
+        y, residuals = forward(experts, operands, dtype, kept_x=x)
         return y, (operands, residuals)
 
     def backward(kept: tuple[MoeOperands, Residuals], cotangent: Array) -> tuple[MoeOperands]:
         # Under shard_map the operands are kept as given, since a scan would stack a varying copy.
-        (leaves, tree), residuals = jax.tree.flatten(kept[0]), kept[1]
-        operands = jax.tree.unflatten(tree, vary_alike(leaves))
+        leaves, tree = jax.tree.flatten((kept[0], kept[1].x))
+        operands, x = jax.tree.unflatten(tree, vary_alike(leaves))
+        residuals = kept[1]._replace(x=x)
         found = _Backward(experts, operands, residuals, cotangent).gradients(wanted, types)
         found = {name: summed_like(own, getattr(types, name)) for name, own in found.items()}
         return (MoeOperands._make(map(found.get, MoeOperands._fields)),)
@@ -53,14 +58,20 @@ def differentiable(
     return layer(operands)
 
 
-def _with_quantized_weights(experts: Experts, operands: MoeOperands) -> MoeOperands:
-    """So that each weight is read once a step."""
+def _quantized_once(experts: Experts, operands: MoeOperands) -> tuple[Operand, MoeOperands]:
+    """x and the weights in FP8, for both passes. Of the 16-bit x, only the type stays."""
+    kept = functools.partial(straight_through.kept, config=experts.config, fp8_gradients=True)
+    rows = operands.expert_ids.size // experts.shards
 
-    def kept(w: Operand) -> Operand:
-        return straight_through.kept(w, TRAINING_BLOCK, experts.config, fp8_gradients=True)
+    def weight(w: Operand) -> Operand:
+        return kept(w, TRAINING_BLOCK, transposes=is_worth_transposing(w, rows))
 
-    w_gate_up = tuple(map(kept, operands.w_gate_up))
-    return operands._replace(w_gate_up=w_gate_up, w_down=kept(operands.w_down))
+    assert experts.gate_up_block
+    return kept(Operand(operands.x), activation_block(experts.gate_up_block)), operands._replace(
+        x=operands.x[:0],
+        w_gate_up=tuple(map(weight, operands.w_gate_up)),
+        w_down=weight(operands.w_down),
+    )
 
 
 class _Backward:
@@ -71,7 +82,7 @@ class _Backward:
     ) -> None:
         self.experts, self.operands = experts, operands
         self.cotangent = cotangent.astype(operands.x.dtype)
-        self.routing, self.preactivation = residuals
+        self.routing, self.preactivation, self.x = residuals
         self.groups = Groups(self.routing.offsets)
         self.config = for_gradient(experts.config)
         self.row_weights = row_weights(operands.router_weights, self.routing)
@@ -86,18 +97,23 @@ class _Backward:
             "d_weight": {"router_weights"},
             "d_hidden": {"captures"},
         }
-        rows = self._through_activation(tuple(row for row in readers if wanted & readers[row]))
+        shares_cotangent = self._can_share(self.experts.down_block) and "w_down" in wanted
+        names = tuple(row for row in readers if wanted & readers[row])
+        rows = self._through_activation(names, shares_cotangent)
         d_preactivation = [rows[part] for part in parts if part in rows]
+        shares_parts = self._can_share(self.experts.gate_up_block) and {"x", "w_gate_up"} <= wanted
 
         found: dict[str, Any] = {}
-        in_fp8 = self.experts.fp8_gradients
+        wgrad = functools.partial(self._wgrad, in_fp8=self.experts.fp8_gradients)
         if "w_down" in wanted:
-            dtype = types.w_down.dtype
-            dw = self._wgrad(rows["weighted_hidden"], self.cotangent, dtype, not is_nk, in_fp8)
+            hidden, shared = rows["weighted_hidden"], "by_token" if shares_cotangent else None
+            dw = wgrad(
+                hidden, Operand(self.cotangent), types.w_down.dtype, not is_nk, shared=shared
+            )
             found["w_down"] = Operand(dw)
         if "w_gate_up" in wanted:
-            dtype = types.w_gate_up[0].dtype
-            dws = (self._wgrad(part, operands.x, dtype, is_nk, in_fp8) for part in d_preactivation)
+            dtype, shared = types.w_gate_up[0].dtype, "by_row" if shares_parts else None
+            dws = (wgrad(part, self.x, dtype, is_nk, shared=shared) for part in d_preactivation)
             found["w_gate_up"] = tuple(map(Operand, dws))
         if "gate_up_bias" in wanted:
             found["gate_up_bias"] = self._gate_up_bias_gradient(d_preactivation)
@@ -115,24 +131,36 @@ class _Backward:
             )
         if "x" in wanted:
             # x's rows are the largest temporary. Made last, they reuse the others' memory.
-            d_preactivation, found = computed_together((d_preactivation, found))
-            found["x"] = self._dgrad(d_preactivation)
+            if not shares_parts:
+                d_preactivation, found = computed_together((d_preactivation, found))
+            found["x"] = self._dgrad(d_preactivation, shares_parts)
         return found
 
-    def _through_activation(self, names: tuple[str, ...]) -> dict[str, Array]:
+    def _can_share(self, block: Fp8Block | None) -> bool:
+        """Whether one pass can quantise a cotangent for the dgrad and the wgrad of that GEMM."""
+        return self.experts.fp8_gradients and can_share_cotangent(block)
+
+    def _through_activation(self, names: tuple[str, ...], shares_x: bool) -> dict[str, Array]:
         """These results of `fusions.derivative`, from the dgrad of the second GEMM."""
         if not names:
             return {}
         experts, dtype = self.experts, self.operands.x.dtype
         fusion = fusions.derivative(experts.activation, experts.gated, dtype, names)
-        gemm = self._dgrad_gemm(experts.down_block, fusion)
+        gemm = self._dgrad_gemm(experts.down_block, fusion, shares_x)
         inputs = (self.preactivation, self.row_weights, *self.operands.captures)
         x, w = Operand(self.cotangent), self.operands.w_down
         operands = GemmOperands(x, w, self.groups, self.routing, inputs)
         return dict(zip(names, bind(gemm, operands), strict=True))
 
     def _wgrad(
-        self, by_row: Array, by_token: Array, dtype: np.dtype, h_is_last: bool, in_fp8: bool = False
+        self,
+        by_row: Array,
+        by_token: Operand,
+        dtype: np.dtype,
+        h_is_last: bool,
+        *,
+        in_fp8: bool = False,
+        shared: str | None = None,
     ) -> Array:
         """Each expert's sum over its rows `[M, C]`, of each times its token's `[T, H]`."""
         wgrad = GroupedWgrad(
@@ -140,15 +168,16 @@ class _Backward:
             dtype=dtype,
             gathered="b" if h_is_last else "a",
             in_fp8=in_fp8,
+            shared=("a" if (shared == "by_row") == h_is_last else "b") if shared else None,
             expert_shards=self.experts.shards,
             config=self.config,
         )
-        a, b = (by_row, by_token) if h_is_last else (by_token, by_row)
-        return bind(wgrad, WgradOperands(Operand(a), Operand(b), self.groups, self.routing))[0]
+        a, b = (Operand(by_row), by_token)[:: 1 if h_is_last else -1]
+        return bind(wgrad, WgradOperands(a, b, self.groups, self.routing))[0]
 
-    def _dgrad(self, d_preactivation: list[Array]) -> Array:
+    def _dgrad(self, d_preactivation: list[Array], shares_x: bool) -> Array:
         dtype = self.operands.x.dtype
-        gemm = self._dgrad_gemm(self.experts.gate_up_block, Fusion.identity(dtype))
+        gemm = self._dgrad_gemm(self.experts.gate_up_block, Fusion.identity(dtype), shares_x)
         terms = list(zip(map(Operand, d_preactivation), self.operands.w_gate_up, strict=True))
         if gemm.block and len(terms) == 2:
             # Only the 16-bit kernels add two GEMMs in one accumulator.
@@ -171,7 +200,7 @@ class _Backward:
     def _down_bias_gradient(self) -> Array:
         """Each expert's sum of cotangent times router weight, the weight taken digit by digit."""
         digits, base = _digits(self.row_weights, self.cotangent.dtype)
-        sums = self._wgrad(digits, self.cotangent, np.dtype(np.float32), True)
+        sums = self._wgrad(digits, Operand(self.cotangent), np.dtype(np.float32), True)
         places = np.float32(base) ** -np.arange(digits.shape[1], dtype=np.float32)
         return (sums * places[None, :, None]).sum(1).astype(self.operands.down_bias.dtype)
 
@@ -189,12 +218,13 @@ class _Backward:
         by_expert *= jnp.ldexp(jnp.float32(1), exponents)
         return gradient + jax.vmap(pick)(by_expert, self.operands.expert_ids)
 
-    def _dgrad_gemm(self, block: Fp8Block | None, fusion: Fusion) -> GroupedGemm:
+    def _dgrad_gemm(self, block: Fp8Block | None, fusion: Fusion, shares_x: bool) -> GroupedGemm:
         """For the forward GEMM that has this `block`."""
         in_fp8 = fp8_gradient(block if self.experts.fp8_gradients else None)
         w_layout = self.experts.w_layout[::-1]
         return GroupedGemm(
             w_layout=w_layout,
+            shares_x=shares_x,
             skips_unrouted=self.experts.skips_unrouted,
             expert_shards=self.experts.shards,
             fusion=fusion,

@@ -97,19 +97,21 @@ class Residuals(NamedTuple):
 
     routing: Routing
     preactivation: Any  # [M, 2I] or if ungated [M, I], bias included, in the rows with an expert
+    x: Operand  # as the first GEMM read it
 
 
 def forward(
-    experts: Experts, operands: MoeOperands, dtype: np.dtype, *, keep: bool = False
+    experts: Experts, operands: MoeOperands, dtype: np.dtype, *, kept_x: Operand | None = None
 ) -> tuple[Array, Residuals]:
-    """The result. The residuals have the pre-activation only with `keep`."""
+    """The result. With `kept_x`, which stands in for x, the residuals have the pre-activation."""
     routing = route(operands.expert_ids, operands.w_down.shape[0], for_gradient(experts.config))
-    hidden, preactivation = _up(experts, operands, routing, keep)
-    return down(experts, operands, routing, hidden, dtype), Residuals(routing, preactivation)
+    x = kept_x or Operand(operands.x)
+    hidden, preactivation = _up(experts, operands, x, routing, keep=kept_x is not None)
+    return down(experts, operands, routing, hidden, dtype), Residuals(routing, preactivation, x)
 
 
 def _up(
-    experts: Experts, operands: MoeOperands, routing: Routing, keep: bool
+    experts: Experts, operands: MoeOperands, x: Operand, routing: Routing, keep: bool
 ) -> tuple[Operand, Array | None]:
     """The first GEMM, which gathers the tokens and applies the activation."""
     (w, *second), biases = operands.w_gate_up, operands.gate_up_bias
@@ -128,7 +130,7 @@ def _up(
         keep,
     )
     gemm = experts.gemm(experts.gate_up_block, fusion)
-    x, groups, inputs = Operand(operands.x), Groups(routing.offsets), (*biases, *operands.captures)
+    groups, inputs = Groups(routing.offsets), (*biases, *operands.captures)
     results = bind(gemm, GemmOperands(x, w, groups, routing, inputs, None, *second))
     preactivation = checkpoint_name(results.pop(), PREACTIVATION) if keep else None
     if block:

@@ -23,6 +23,7 @@ from jax_gemm._src.core import symbolic
 from jax_gemm._src.core.formats import Fp8Block
 from jax_gemm._src.core.operands import Operand
 from jax_gemm._src.epilogue.fusion import Fusion
+from jax_gemm._src.moe import few_tokens
 from jax_gemm._src.moe.backward import differentiable
 from jax_gemm._src.moe.forward import Experts, MoeOperands, forward
 from jax_gemm._src.moe.reverse_only import reverse_only
@@ -66,7 +67,12 @@ class Moe(Operation[MoeOperands]):
         return [Output(operands.x.shape[-2:], self.dtype)]
 
     def lower(self, operands: MoeOperands, backend: Backend) -> list[Array]:
-        return self.apply(operands, lambda own, dtype: forward(self.experts, own, dtype)[0])
+        def layer(own: MoeOperands, dtype: np.dtype) -> Array:
+            if few_tokens.pays(self.experts, own):
+                return few_tokens.forward(self.experts, own, dtype)
+            return forward(self.experts, own, dtype)[0]
+
+        return self.apply(operands, layer)
 
     def apply(self, operands: MoeOperands, layer: Callable[..., Array]) -> list[Array]:
         """One device's result, from a `layer(operands, dtype)` that knows no batch axes.

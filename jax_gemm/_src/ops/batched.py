@@ -76,7 +76,7 @@ class BatchedGemm(Gemm):
             operands.x,
             operands.w,
             x_layout=self.x_layout,
-            w_layout=self.backend_layout,
+            w_layout=self.w_layout,
             summed_axes=self.summed_axes,
             fusion=fusion,
             inputs=operands.inputs,

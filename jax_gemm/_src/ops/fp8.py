@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NoReturn
 
 import jax
@@ -16,30 +17,39 @@ from jax_gemm._src.core.operands import Operand
 from jax_gemm._src.ops.operation import has_leaves
 
 PER_CHANNEL = (1, None)
+# With this many rows a matrix, transposing w in a GEMM costs more than storing its transpose.
+_ROWS_TO_TRANSPOSE = 768
 
 
-def quantized(a: Operand, block: Block, backend: Backend, *, is_gradient: bool = False) -> Operand:
+def quantized(
+    a: Operand,
+    block: Block,
+    backend: Backend,
+    *,
+    is_gradient: bool = False,
+    transposes: bool = False,
+) -> Operand:
     """`a` on one device, in `block` and with float32 scales. Other blocks are quantised again."""
     if a.format and all(
         own in (side, None) for own, side in zip(a.format.block, block, strict=True)
     ):
         scales = jnp.broadcast_to(float32_scales(a), scales_shape(a.shape, block))
-        return Operand(a.values, scales, format=Format("fp8", block))
+        return Operand(a.values, scales, format=Format("fp8", block), transposed=a.transposed)
     values = xla.dequantize(a)
     return (backend if backend.can_quantize(values, block) else xla).quantize(
-        values, block, is_gradient=is_gradient
+        values, block, is_gradient=is_gradient, transposes=transposes
     )
+
+
+def is_worth_transposing(w: Operand, rows: int) -> bool:
+    """Whether to store w's transpose as it is quantised, if `rows` in all will be multiplied by it."""
+    matrices = math.prod(w.shape[:-2])
+    return isinstance(rows * matrices, int) and rows >= _ROWS_TO_TRANSPOSE * matrices
 
 
 def with_float32_row_scales(a: Operand) -> Operand:
     """If `a` is quantised, as an FP8 GEMM's x: in blocks of (1, 64) or (1, 128)."""
     return quantized(a, (1, a.format.block[1] or 128), xla) if a.format else a
-
-
-def transposed(a: Operand) -> Operand:
-    """FP8 tensor cores read only operands that are contiguous along K."""
-    assert a.format
-    return Operand(a.values.mT, a.scales.mT, format=Format("fp8", a.format.block[::-1]))
 
 
 def without_channel_scales(w: Operand) -> tuple[Operand, Array]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
@@ -76,6 +77,7 @@ class Gemm(Multilinear[GemmOperands]):
             (1, bk). Without it, a quantised w makes it weight-only.
         fp8_gradients: the derivatives of an FP8 GEMM are FP8 GEMMs too.
         is_gradient: it is one of those. It counts as linear, and its operands may be tiny.
+        has_both_gradients: its cotangent goes to a dgrad and to a wgrad.
         keeps_accumulator: the accumulator is a last result, for the fusion's derivative.
     """
 
@@ -87,6 +89,7 @@ class Gemm(Multilinear[GemmOperands]):
     block: Fp8Block | None = None
     fp8_gradients: bool = False
     is_gradient: bool = False
+    has_both_gradients: bool = False
     keeps_accumulator: bool = False
 
     def input_axes(self) -> tuple[str, ...]:
@@ -111,11 +114,6 @@ class Gemm(Multilinear[GemmOperands]):
                 outputs.append(Output(scales_shape(shape, (1, result.block)), float32))
         return outputs + [Output((m, n), float32)] * self.keeps_accumulator
 
-    @property
-    def backend_layout(self) -> str:
-        """That of the w that `for_backend` gives."""
-        return "nk" if self.block else self.w_layout
-
     def bare(self) -> Self:
         """The float32 GEMM with nothing fused."""
         return self.but(fusion=Fusion.identity(np.float32), keeps_accumulator=False)
@@ -132,23 +130,33 @@ class Gemm(Multilinear[GemmOperands]):
         operands, keeps = self._batched_alike(operands), self.keeps_accumulator
         fusion = derivative.keeping_accumulator(self.fusion) if keeps else self.fusion
         if self.block is None:
-            return fusion, operands._replace(w=operands.w.but(source=None))
+            return fusion, operands._replace(w=operands.w.but(source=None, transposed=None))
         block = self.block
         if self._is_per_channel(operands.w) and len(operands.inputs) < MAX_INPUTS:
             fusion, operands = _channel_scales_in_epilogue(fusion, operands)
         elif operands.w.format and operands.w.format.block[0] == 1 and self.w_layout == "nk":
             block = 1, block[1]
-        quantized = functools.partial(fp8.quantized, backend=backend, is_gradient=self.is_gradient)
 
         def weight(w: Operand) -> Operand:
-            w = quantized(w, stored_block(block, self.w_layout))
-            return w if self.w_layout == "nk" else fp8.transposed(w)
+            stored = stored_block(block, self.w_layout)
+            transposes = self.w_layout == "kn" and self._is_worth_transposing(operands)
+            return fp8.quantized(
+                w, stored, backend, is_gradient=self.is_gradient, transposes=transposes
+            )
 
         return fusion, operands._replace(
-            x=quantized(operands.x, activation_block(self.block)),
+            x=self.quantized_x(operands.x, backend),
             w=weight(operands.w),
             w2=operands.w2 and weight(operands.w2),
         )
+
+    def quantized_x(self, x: Operand, backend: Backend) -> Operand:
+        assert self.block
+        return fp8.quantized(x, activation_block(self.block), backend, is_gradient=self.is_gradient)
+
+    def _is_worth_transposing(self, operands: GemmOperands) -> bool:
+        rows = math.prod(self.batch_shape(operands)) * self.rows(operands)
+        return fp8.is_worth_transposing(operands.w, rows)
 
     def _is_per_channel(self, w: Operand) -> bool:
         return self.w_layout == "nk" and w.format is not None and w.format.block == fp8.PER_CHANNEL
@@ -269,7 +277,10 @@ class Gemm(Multilinear[GemmOperands]):
             straight_through.kept, config=self.config, fp8_gradients=self.fp8_gradients
         )
         x = kept(operands.x, activation_block(block))
-        w = kept(operands.w, stored_block(block, self.w_layout))
+        # Of two FP8 passes, one sums along w's rows.
+        sums_along_rows = self.fp8_gradients or self.w_layout == "kn"
+        transposes = sums_along_rows and self._is_worth_transposing(operands)
+        w = kept(operands.w, stored_block(block, self.w_layout), transposes=transposes)
         return operands._replace(x=x, w=w)
 
     def tangent(self, operands: GemmOperands, tangents: GemmOperands) -> Array:
@@ -278,7 +289,9 @@ class Gemm(Multilinear[GemmOperands]):
                 tangents = tangents._replace(w=Operand(source.astype(operands.x.dtype)))
             return super().tangent(operands, tangents)
         if self.fp8_gradients:
-            return Multilinear.tangent(self.but(is_gradient=True), operands, tangents)
+            has_both = has_leaves(tangents.x) and has_leaves(tangents.w)
+            linear = self.but(is_gradient=True, has_both_gradients=has_both)
+            return Multilinear.tangent(linear, operands, tangents)
         in_16_bits = self.but(block=None, config=for_gradient(self.config))
 
         def of_x(tangent: Array) -> Array:

@@ -26,6 +26,7 @@ from jax_gemm._src.ops.labels import result_types, sharded_like
 from jax_gemm._src.ops.linear import rounded, transposed
 from jax_gemm._src.ops.operation import Output
 from jax_gemm._src.ops.route import ROUTING_AXES
+from jax_gemm._src.ops.row_blocks import RowBlocks, can_share_cotangent
 from jax_gemm._src.ops.rules import bind
 
 
@@ -40,10 +41,13 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
         plane_splits: x is `[*batch, P, M, K]`, and its plane changes at these columns.
         skips_unrouted: nothing reads the results' rows that have no expert, so they may hold
             anything, NaN too.
+        shares_x: x is a cotangent, which one pass quantises for this FP8 dgrad and for a wgrad.
+            Both make that call, and XLA merges the two.
     """
 
     plane_splits: tuple[int, ...] = ()
     skips_unrouted: bool = False
+    shares_x: bool = False
 
     @property
     def name(self) -> str:
@@ -58,6 +62,9 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
     def rows(self, operands: GemmOperands) -> int:
         return operands.gather.tokens.shape[-1] if operands.gather else operands.x.shape[-2]
 
+    def quantized_x(self, x: Operand, backend: Backend) -> Operand:
+        return x if self.shares_x and not x.format else super().quantized_x(x, backend)
+
     def lower(self, operands: GemmOperands, backend: Backend) -> list[Array]:
         if self.summed_axes:
             return self.summed_afterwards(operands, backend)
@@ -66,13 +73,18 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
         fusion, operands = self.for_backend(operands, backend)
         x, w, gather = operands.x, operands.w, operands.gather
         fold_x = stacked if gather else fold.of_planes if self.plane_splits else fold.of_rows
+        x_rows = rows_in_stack(gather.tokens, x.shape, fold.batch) if gather else None
+        x, groups = jax.tree.map(fold_x, x), fold.groups(w.shape)
+        if self.block and not x.format:
+            blocks = RowBlocks.of(groups, fold.count * fold.rows)
+            x, _ = backend.quantize_both_ways(x.values, blocks.rows_of(x_rows))
         results = backend.grouped_gemm(
-            jax.tree.map(fold_x, x),
+            x,
             jax.tree.map(fold.of_experts, w),
-            fold.groups(w.shape),
-            w_layout=self.backend_layout,
+            groups,
+            w_layout=self.w_layout,
             plane_splits=self.plane_splits,
-            x_rows=rows_in_stack(gather.tokens, x.shape, fold.batch) if gather else None,
+            x_rows=x_rows,
             x2=jax.tree.map(fold_x, operands.x2),
             w2=jax.tree.map(fold.of_experts, operands.w2),
             skips_unrouted=self.skips_unrouted,
@@ -124,6 +136,10 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
         ]
         return [shardings.reshard(jnp.concatenate(parts, -1), shardings.explicit_sharding(result))]
 
+    @property
+    def _shares_cotangent(self) -> bool:
+        return self.has_both_gradients and can_share_cotangent(self.block)
+
     def dgrad(self, cotangent: Array, operands: GemmOperands) -> Array:
         target = operands.x.values
         return _rows_gradient(
@@ -131,6 +147,7 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
             self.w_layout[::-1],
             target.dtype,
             self.for_cotangent(target, operands),
+            shares_x=self._shares_cotangent,
             combine=operands.gather,
             block=self.block,
         )
@@ -143,6 +160,7 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
             dtype=target.dtype,
             gathered=None if operands.gather is None else "b" if is_nk else "a",
             in_fp8=self.block is not None,
+            shared=("a" if is_nk else "b") if self._shares_cotangent else None,
             **self.for_cotangent(target, operands),
         )
         a, b = (Operand(cotangent), x) if is_nk else (x, Operand(cotangent))
@@ -165,6 +183,7 @@ class GroupedWgrad(PerExpert[WgradOperands]):
     Attributes:
         gathered: the operand that has a row for each token, which `gather.tokens` picks.
         in_fp8: a and b are quantised first, in blocks of one column's rows.
+        shared: the one of them that a dgrad reads too: see `GroupedGemm.shares_x`.
     """
 
     name = "grouped_wgrad"
@@ -172,6 +191,7 @@ class GroupedWgrad(PerExpert[WgradOperands]):
 
     gathered: Literal["a", "b"] | None = None
     in_fp8: bool = False
+    shared: Literal["a", "b"] | None = None
 
     def operand_axes(self, operands: WgradOperands) -> tuple[Any, ...]:
         a, b = (".p" if self.gathered == "a" else "mp"), (".q" if self.gathered == "b" else "mq")
@@ -187,7 +207,7 @@ class GroupedWgrad(PerExpert[WgradOperands]):
         tokens = operands.gather.tokens if operands.gather else None
         indices = (tokens, None) if self.gathered == "a" else (None, tokens)
         a, b = (fp8.with_float32_row_scales(c) for c in (operands.a, operands.b))
-        return [self.contract_rows(a, b, operands, backend, indices, self.in_fp8)]
+        return [self.contract_rows(a, b, operands, backend, indices, self.in_fp8, self.shared)]
 
     def can_shard(self, operands: WgradOperands, letter: str, shards: int) -> bool:
         if letter in ("p", "q"):
@@ -221,10 +241,14 @@ def _rows_gradient(
     *,
     combine: Routing | None,
     block: Fp8Block | None,
+    shares_x: bool = False,
 ) -> Array:
     """A grouped GEMM that gives a cotangent. A gathered operand's is then summed for each token."""
     gemm = GroupedGemm(
-        w_layout=w_layout, fusion=Fusion.identity(dtype), **fields | fp8_gradient(block)
+        w_layout=w_layout,
+        fusion=Fusion.identity(dtype),
+        shares_x=shares_x,
+        **fields | fp8_gradient(block),
     )
     if combine is None:
         return bind(gemm, operands)[0]

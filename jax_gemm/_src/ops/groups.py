@@ -66,10 +66,12 @@ class PerExpert(OnGroups[Operands]):
         backend: Backend,
         indices: tuple[Array | None, Array | None] = (None, None),
         in_fp8: bool = False,
+        shared: str | None = None,
     ) -> Array:
         """`a[rows].T @ b[rows]` for each expert. Summed batch axes become repeated expert ids.
 
-        An index `[*batch, M]` gathers the rows of a or of b. With `in_fp8`, both are quantised.
+        An index `[*batch, M]` gathers the rows of a or of b. With `in_fp8`, both are quantised,
+        and the one that `shared` names in the pass that a dgrad uses too.
         """
         rows = (a if indices[0] is None else b).shape[-2]
         fold = Folding(self.batch_shape(operands), rows, operands.groups)
@@ -83,8 +85,12 @@ class PerExpert(OnGroups[Operands]):
         groups = fold.groups(shape)
         if in_fp8:
             blocks = RowBlocks.of(groups, fold.count * rows)
-            a = backend.quantize_columns(a, blocks.rows_of(a_rows))
-            b = backend.quantize_columns(b, blocks.rows_of(b_rows))
+            a, b = (
+                backend.quantize_both_ways(c.values, blocks.rows_of(index))[1]
+                if name == shared and not c.format
+                else backend.quantize_columns(c, blocks.rows_of(index))
+                for name, c, index in (("a", a, a_rows), ("b", b, b_rows))
+            )
             groups, a_rows, b_rows = blocks.groups, None, None
         result = backend.grouped_wgrad(
             a,

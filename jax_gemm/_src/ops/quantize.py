@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple, NoReturn
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -22,25 +21,31 @@ class Unquantized(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Quantize(Operation[Unquantized]):
-    """a `[*batch, R, K]` to FP8 values of that shape, and a float32 scale for each `block`."""
+    """a `[*batch, R, K]` to FP8 values of that shape, and a float32 scale for each `block`.
+
+    With `transposes`, a third result is the values again, laid out so that their `.mT` is free.
+    """
 
     name = "quantize"
     result_axes = "rk"
 
     block: Block
+    transposes: bool = False
 
     def operand_axes(self, operands: Unquantized) -> tuple[Any, ...]:
         return ("rk",)
 
     def outputs(self, operands: Unquantized) -> list[Output]:
         shape = operands.a.shape[-2:]
-        return [Output(shape, FP8), Output(scales_shape(shape, self.block), np.dtype(np.float32))]
+        scales = Output(scales_shape(shape, self.block), np.dtype(np.float32))
+        return [Output(shape, FP8), scales] + [Output(shape, FP8)] * self.transposes
 
     def kernel_dtypes(self, operands: Unquantized) -> tuple[np.dtype, ...]:
         return (FP8,) if cuda.can_quantize(operands.a, self.block) else ()
 
     def lower(self, operands: Unquantized, backend: Backend) -> list[Array]:
-        return jax.tree.leaves(backend.quantize(operands.a, self.block))
+        a = backend.quantize(operands.a, self.block, transposes=self.transposes)
+        return [a.values, a.scales] + ([a.transposed.mT] if self.transposes else [])
 
     def xla_can_partition(self) -> bool:
         return True

@@ -11,10 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_gemm._src.backends.xla.groups import pick, read_offsets
-from jax_gemm._src.core.formats import UNUSED_ROW, WGRAD_BLOCK, ZERO_ROW
+from jax_gemm._src.core.formats import UNUSED_ROW, WGRAD_BLOCK, ZERO_ROW, Fp8Block
 from jax_gemm._src.core.operands import Groups
 
 BLOCK_ROWS = WGRAD_BLOCK[1]
+
+
+def can_share_cotangent(block: Fp8Block | None) -> bool:
+    """Whether the dgrad of an FP8 GEMM in `block` takes the rows of `quantize_both_ways`."""
+    return block is not None and block[0] == BLOCK_ROWS
 
 
 class RowBlocks(NamedTuple):

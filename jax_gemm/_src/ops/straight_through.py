@@ -16,7 +16,9 @@ from jax_gemm._src.ops.quantize import Quantize, Unquantized
 from jax_gemm._src.ops.rules import bind
 
 
-def kept(a: Operand, block: Block, config: Config, *, fp8_gradients: bool) -> Operand:
+def kept(
+    a: Operand, block: Block, config: Config, *, fp8_gradients: bool, transposes: bool = False
+) -> Operand:
     """`a` as both passes read it. `block` is along its stored axes.
 
     A 16-bit backward pass can be differentiated again, by way of the result's `source`.
@@ -24,9 +26,12 @@ def kept(a: Operand, block: Block, config: Config, *, fp8_gradients: bool) -> Op
     if a.format:
         return a
     frozen = _first_order(a.values) if fp8_gradients else lax.stop_gradient(a.values)
-    values, scales = bind(Quantize(block=block, config=for_gradient(config)), Unquantized(frozen))
-    source = None if fp8_gradients else a.values
-    return Operand(values, scales, source=source, format=Format("fp8", block))
+    quantize = Quantize(block=block, transposes=transposes, config=for_gradient(config))
+    values, scales, *again = bind(quantize, Unquantized(frozen))
+    source, transposed = None if fp8_gradients else a.values, again[0].mT if again else None
+    return Operand(
+        values, scales, format=Format("fp8", block), source=source, transposed=transposed
+    )
 
 
 def in_bfloat16(a: Operand) -> Array:

@@ -70,8 +70,10 @@ def _unsupported_features(plan: Plan, problem: Problem, target: Target) -> Itera
         yield "gathered rows cannot be multicast"
     if exchanges_gate_up(plan, problem) and not can_store_by_tma(plan, problem):
         yield "this gated tile needs staging buffers, so a result that TMA stores and no split_k"
-    if problem.w_format and not plan.swap_ab:
-        yield "a quantised weight is decoded into registers, which takes swap_ab"
+    if problem.unquantized_x is not None and plan.backend != "sm90":
+        yield "only backend 'sm90' quantises x as it loads it"
+    if problem.reads_w and not plan.swap_ab:
+        yield "this quantised weight is decoded or transposed in registers, which takes swap_ab"
     if problem.row_block > WARP_COLUMNS and plan.swap_ab:
         yield "this epilogue reduces along rows, which swap_ab spreads over warps"
 
@@ -102,6 +104,7 @@ def _illegal_tile(plan: Plan, problem: Problem) -> Iterator[str]:
         yield f"an FP8 wgrad's tile is one scale block of K, {problem.swizzle_elements}"
     # A box has at most 256 rows, and packed codes reach the others' row length at twice the K.
     max_k = (8 if problem.w_bytes < 1 and problem.w_k_major else 4) * problem.swizzle_elements
+    max_k = max_k if problem.w_k_major else min(max_k, 256)
     if max(m, n) > 256 or k > max_k:
         yield f"a tile is at most (256, 256, {max_k})"
 
@@ -121,8 +124,13 @@ def _too_many_registers(plan: Plan, problem: Problem) -> Iterator[str]:
         scale_per_column = plan.swap_ab or scale_run(plan, problem) < 16
         # A row's reduction must stay in one warp, which takes a wide tile.
         room = 64 if scale_per_column and not problem.row_block else 128
-    if problem.is_fp8_wgrad and plan.backend == "sm90":
-        room = 80  # Its epilogue needs no others.
+    if (
+        (problem.is_fp8_wgrad or problem.transposes_w)
+        and plan.backend == "sm90"
+        and has_light_epilogue
+    ):
+        # They share the columns' scales between their fragments, and may hold A too.
+        room = 212 - plan.mma_tile[1] * 3 // 4 - 16 * problem.transposes_w
     if plan.ctas_per_sm > 1:
         has_large_warp_tiles = (plan.mma_tile, plan.warp_layout) == LARGE_WARP_TILES
         shares = plan.ctas_per_sm // 2 if has_large_warp_tiles else plan.ctas_per_sm

@@ -78,14 +78,16 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
     latency *= 1 + w.is_narrow * c["narrow"]
     # A few warps cannot issue mma.sync as fast as the tensor cores take it.
     latency += (1 - w.is_wgmma) * mma / w.warps * c["mma_issue"]
+    latency = either(w.double_buffers, occupied * c["double_buffered"], latency)
 
     # The busiest SM.
     full_waves = slowest((w.busiest_tiles - w.last_wave_tiles) * occupied, (w.waves - 1) * latency)
     mainloop = (full_waves + slowest(w.last_wave_tiles * occupied, latency)) * w.k_steps
+    store_byte = either(w.stores_whole_sectors, c["sector_store_byte"], c["direct_store_byte"])
     epilogue = (
         by_mainloop("tile")
         + w.tma_store_bytes * c["tma_store_byte"]
-        + w.direct_store_bytes * c["direct_store_byte"]
+        + w.direct_store_bytes * store_byte
         + w.direct_input_bytes * c["direct_input_byte"]
         + w.instructions * c["instruction"]
         + w.exchanges_gate_up * c["gate_up_exchange"]

@@ -17,6 +17,7 @@ from jax_gemm._src.tuning.plan import (
     operand_bytes,
     spare_smem,
     stage_bytes,
+    stores_whole_sectors,
 )
 from jax_gemm._src.tuning.problem import Problem
 
@@ -56,6 +57,10 @@ def _fill_smem(plan: Plan, problem: Problem, target: Target, config: Config) -> 
     )
     stages = plan.stages
     if config.stages is None:
+        # With one tile each, CTAs have no mainloop to return to, and gain more from another stage.
+        displaces_stage = spare % stage_bytes(plan, problem) < buffer_bytes
+        if displaces_stage and _is_one_wave(plan, problem, target) and plan.accumulators <= 64:
+            stores_by_tma &= not stores_whole_sectors(plan, problem)
         room = max(spare - stores_by_tma * buffer_bytes, 0) // stage_bytes(plan, problem)
         # When memory is the limit, a deep queue only lets some SMs starve others.
         stages = min(stages + room, 6 if plan.tile[0] <= 32 else 10)
@@ -64,11 +69,15 @@ def _fill_smem(plan: Plan, problem: Problem, target: Target, config: Config) -> 
     return dataclasses.replace(plan, stages=stages, staging_buffers=buffers)
 
 
+def _is_one_wave(plan: Plan, problem: Problem, target: Target) -> bool:
+    return max_tiles(plan, problem) * plan.cluster_size <= target.multiprocessors
+
+
 def _dynamic_scheduler(plan: Plan, problem: Problem, target: Target) -> bool:
     """It pays where tiles differ in cost, and a cluster is likely to get more than one."""
     resident = target.multiprocessors * plan.ctas_per_sm
     waves = max_tiles(plan, problem) * plan.cluster_size / resident
-    return problem.kind != "batched" and plan.split_k == 1 and waves > 1.5
+    return problem.is_ragged and plan.split_k == 1 and waves > 1.5
 
 
 def _streams_w(plan: Plan, problem: Problem) -> bool:

@@ -129,7 +129,8 @@ def scale_run(plan: Plan, problem: Problem) -> int:
     if block is None:
         return 0
     up_start = problem.columns if problem.gated and problem.pairing != "halves" else 0
-    rows = plan.tile[1] // problem.parts if problem.w_k_major else plan.tile[2]
+    is_along_n = problem.w_k_major or problem.scale_block
+    rows = plan.tile[1] // problem.parts if is_along_n else plan.tile[2]
     return math.gcd(block[0], rows, up_start) if block[0] else rows
 
 
@@ -144,6 +145,18 @@ def cp_async_warps(plan: Plan, problem: Problem) -> int:
     return 4 if has_room and problem.x_k_major and plan.tile[0] > 64 else 2
 
 
+def double_buffers(plan: Plan, problem: Problem) -> bool:
+    """Whether `mma` loads its next fragments while it multiplies. That takes a stage's slack."""
+    is_16_bit = not (problem.scale_block or problem.w_format)
+    return plan.backend == "mma" and is_16_bit and plan.accumulators == 128 and plan.stages > 2
+
+
+def stores_whole_sectors(plan: Plan, problem: Problem) -> bool:
+    """Whether a 16-bit result that leaves from registers does so in 16 bytes a thread."""
+    columns = plan.tile[1] // problem.parts // plan.warp_layout[1]
+    return not (plan.swap_ab or problem.plane_splits) and columns % 32 == 0
+
+
 def exchanges_gate_up(plan: Plan, problem: Problem) -> bool:
     """Whether one warpgroup multiplies the gate and the other the up half."""
     is_split = plan.warp_layout == (2, 1) and plan.mma_tile == GATE_UP_EXCHANGE_TILE
@@ -152,7 +165,7 @@ def exchanges_gate_up(plan: Plan, problem: Problem) -> bool:
 
 def scale_steps(plan: Plan, problem: Problem) -> int:
     """For how many stages at a time the scales are fetched."""
-    if plan.backend != "sm90" or not problem.scale_block:
+    if plan.backend != "sm90" or not problem.scale_block or problem.is_fp8_wgrad:
         return 1
     return max(4 * problem.scale_block[1] // plan.tile[2], 1)
 
@@ -168,7 +181,10 @@ def scale_bytes(plan: Plan, problem: Problem) -> int:
     m, n, k = plan.tile
     if problem.scale_block:
         blocks = scale_steps(plan, problem) * k // problem.scale_block[1]
-        return 4 * blocks * (m + n // scale_run(plan, problem))
+        rows, columns = (m, n // scale_run(plan, problem))[:: -1 if plan.swap_ab else 1]
+        if plan.swap_ab or scale_run(plan, problem) == 1:
+            columns = 16 * ceil_div(columns, 16) + 8
+        return sum(16 * ceil_div(blocks * count, 4) for count in (rows, columns))
     if not (format := problem.w_format):
         return 0
     rows, columns = (n, k) if problem.w_k_major else (k, n)
@@ -220,7 +236,7 @@ def cluster_count(plan: Plan, problem: Problem, target: Target) -> int:
     if plan.split_k > 1:
         return tiles
     resident = target.multiprocessors * plan.ctas_per_sm // plan.cluster_size
-    if problem.kind != "batched" or plan.ctas_per_sm > 1:
+    if problem.is_ragged or plan.ctas_per_sm > 1:
         return min(tiles, resident)
     # No more than it takes to finish in as few waves: idle SMs leave power to the rest.
     return ceil_div(tiles, ceil_div(tiles, resident))

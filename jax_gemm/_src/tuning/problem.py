@@ -15,7 +15,7 @@ class Problem:
     """`batch` GEMMs of x [m, k] and w [n, k], each a sum of `terms` such GEMMs.
 
     A grouped GEMM cuts m into `groups`. A grouped weight gradient cuts k, and its batch is the
-    experts.
+    experts. An unsorted GEMM's batch is a layer's (token, slot) pairs, of one row each.
 
     Attributes:
         x_k_major, w_k_major: K is the operand's contiguous axis.
@@ -23,6 +23,7 @@ class Problem:
         pairing: a second w is the up half of a gated GEMM, or with a second x, a second term.
         scale_block: in an FP8 GEMM, the (n, k) block of w's scales.
         w_format: in a weight-only GEMM, how w is stored. `dtype` is then x's.
+        unquantized_x: in an FP8 GEMM that quantises x as it loads it, the dtype that x comes in.
         gated: the epilogue takes the two halves of n together.
         row_block: the epilogue reduces over this many columns of a row.
         epilogue_cost: instructions for each element of the result.
@@ -32,7 +33,7 @@ class Problem:
         has_tma_result: some result is a matrix in 16 or 32 bits, which TMA could store.
     """
 
-    kind: Literal["batched", "grouped", "grouped_wgrad"]
+    kind: Literal["batched", "grouped", "grouped_wgrad", "unsorted"]
     dtype: np.dtype
     m: int
     n: int
@@ -47,6 +48,7 @@ class Problem:
     plane_splits: tuple[int, ...] = ()
     scale_block: tuple[int, int] | None = None
     w_format: Format | None = None
+    unquantized_x: np.dtype | None = None
     gated: bool = False
     row_block: int = 0
     epilogue_cost: int = 0
@@ -71,8 +73,26 @@ class Problem:
         return self.n // self.parts
 
     @property
+    def stored_x(self) -> np.dtype:
+        return self.dtype if self.unquantized_x is None else self.unquantized_x
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.kind in ("grouped", "grouped_wgrad")
+
+    @property
     def is_fp8_wgrad(self) -> bool:
         return self.kind == "grouped_wgrad" and self.scale_block is not None
+
+    @property
+    def transposes_w(self) -> bool:
+        """Whether w is FP8 that the kernel must make K-major."""
+        return self.scale_block is not None and not self.w_k_major
+
+    @property
+    def reads_w(self) -> bool:
+        """Whether w passes through registers, as only operand A can."""
+        return self.transposes_w or self.w_format is not None
 
     @property
     def w_bytes(self) -> float:

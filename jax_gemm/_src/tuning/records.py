@@ -36,6 +36,8 @@ def problem_from_json(fields: dict[str, Any]) -> Problem:
     }
     if values.get("w_format"):
         values["w_format"] = _format_from_json(**values["w_format"])
+    if values.get("unquantized_x"):
+        values["unquantized_x"] = jnp.dtype(values["unquantized_x"])
     problem = Problem(**values | {"dtype": jnp.dtype(values.get("dtype", "missing"))})
     if 0 in (problem.m, problem.n, problem.k, problem.batch, problem.terms):
         raise TypeError("a problem's sizes must be positive")

@@ -12,7 +12,9 @@ from jax_gemm._src.tuning.plan import (
     ceil_div,
     column_tiles,
     cp_async_warps,
+    double_buffers,
     exchanges_gate_up,
+    stores_whole_sectors,
 )
 from jax_gemm._src.tuning.problem import Problem
 
@@ -32,6 +34,7 @@ class Workload(NamedTuple):
     warps: Any  # that share a tile
     is_narrow: Any  # a swapped tile with one wgmma's rows of w, and more of x
     is_scaled: Any
+    double_buffers: Any
     is_weight_only: Any
     # The grid.
     tiles_per_sm: Any  # the mean
@@ -57,6 +60,7 @@ class Workload(NamedTuple):
     # One tile's epilogue.
     tma_store_bytes: Any
     direct_store_bytes: Any
+    stores_whole_sectors: Any
     direct_input_bytes: Any
     instructions: Any  # in each thread of a warpgroup
     exchanges_gate_up: Any
@@ -80,7 +84,7 @@ class _Rows(NamedTuple):
 
 def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
     m, n, k = plan.tile
-    is_wgmma, is_ragged = plan.backend != "mma", problem.kind != "batched"
+    is_wgmma, is_ragged = plan.backend != "mma", problem.is_ragged
     rows = _rows(_group_sizes(problem), m, plan.cluster[0], plan.row_step)
     ctas = problem.batch * rows.tiles * column_tiles(plan, problem)
     ctas *= math.prod(plan.cluster) * plan.split_k
@@ -123,6 +127,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         stages=plan.stages,
         warps=plan.tile_warps,
         is_narrow=is_wgmma and plan.swap_ab and n == 64 < m,
+        double_buffers=double_buffers(plan, problem),
         is_scaled=scale_blocks > 0,
         is_weight_only=problem.w_format is not None,
         tiles_per_sm=ctas / target.multiprocessors,
@@ -146,6 +151,7 @@ def workload(plan: Plan, problem: Problem, target: Target) -> Workload:
         decoding_warps=max(plan.tile_warps / 4, 1),
         tma_store_bytes=elements * problem.result_bytes * (1 - direct),
         direct_store_bytes=elements * problem.result_bytes * direct,
+        stores_whole_sectors=stores_whole_sectors(plan, problem),
         direct_input_bytes=(plan.tile_inputs == 0) * elements * 2 * problem.tile_arrays,
         instructions=elements * problem.epilogue_cost / 128,
         exchanges_gate_up=exchanges_gate_up(plan, problem),

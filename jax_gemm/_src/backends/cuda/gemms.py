@@ -15,11 +15,11 @@ from jax.typing import DTypeLike
 
 from jax_gemm._src import epilogue
 from jax_gemm._src.backends.cuda import batch as batching
-from jax_gemm._src.backends.cuda import fused, launch, weights
+from jax_gemm._src.backends.cuda import fused, launch, quantization, weights
 from jax_gemm._src.backends.cuda.padding import pad_axis, pad_parts, round_up, trim_axis
 from jax_gemm._src.core import target
-from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.formats import Fp8Block
+from jax_gemm._src.core.config import Config, for_gradient
+from jax_gemm._src.core.formats import FP8, Format, Fp8Block
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion, Result
 from jax_gemm._src.jit import source
@@ -56,7 +56,8 @@ def batched_gemm(
     inputs: Sequence[Array] = (),
     config: Config,
 ) -> list[Array]:
-    x_k_major, w_k_major = x_layout == "mk", w_layout == "nk"
+    x_k_major = x_layout == "mk"
+    (w, _), w_k_major = _as_read(x, (w, None), w_layout, fusion, config)
     axes = jnp.broadcast_shapes(x.shape[:-2], w.shape[:-2])
     axes = tuple(1 if axis in summed_axes else size for axis, size in enumerate(axes))
     m, columns = _mn(x, x_k_major), _mn(w, w_k_major) // fusion.parts
@@ -107,7 +108,7 @@ def grouped_gemm(
     inputs: Sequence[Array] = (),
     config: Config,
 ) -> list[Array]:
-    w_k_major = w_layout == "nk"
+    (w, w2), w_k_major = _as_read(x, (w, w2), w_layout, fusion, config)
     pairing = "terms" if x2 else "halves" if w2 else None
     parts_in_w = 1 if pairing == "halves" else fusion.parts
     m = x.shape[-2] if x_rows is None else len(x_rows)
@@ -148,6 +149,50 @@ def grouped_gemm(
         _Epilogue(fusion, inputs, (m,), columns),
         config,
         expert_shards,
+    )
+
+
+def unsorted_gemm(
+    x: Array,
+    w: Operand,
+    expert_ids: Array,
+    *,
+    in_fp8: bool = False,
+    w_layout: str = "nk",
+    w2: Operand | None = None,
+    fusion: Fusion,
+    inputs: Sequence[Array] = (),
+    config: Config,
+) -> list[Array]:
+    rows = Operand(x[:, None])
+    if in_fp8 and w.format:
+        block = (1, w.format.block[w_layout.index("k")])
+        quantizes_in_kernel = target.current().capability == 90 and config.backend in (None, "sm90")
+        rows = rows.but(format=Format("fp8", block))
+        rows = rows if quantizes_in_kernel else quantization.quantize(rows.values, block)
+    (w, w2), w_k_major = _as_read(rows, (w, w2), w_layout, fusion, config)
+    parts_in_w = 1 if w2 else fusion.parts
+    columns = _mn(w, w_k_major) // parts_in_w
+    w2 = w2 and _aligned_operands(rows, w2, True, w_k_major, parts_in_w)[1]
+    rows, w = _aligned_operands(rows, w, True, w_k_major, parts_in_w)
+    # An FP8 GEMM's scales follow all the values.
+    others = [w2 and w2.values, rows.scales, w.scales, w2 and w2.scales]
+    return _launch(
+        "unsorted",
+        _problem(
+            rows,
+            w,
+            True,
+            w_k_major,
+            kind="unsorted",
+            n=_mn(w, w_k_major) // parts_in_w * fusion.parts,
+            batch=len(expert_ids),
+            pairing="halves" if w2 else None,
+        ),
+        [rows.values, w.values, expert_ids, *(others if in_fp8 else [w.but(values=None), w2])],
+        {"block_n": np.int32(0)},
+        _Epilogue(fusion, inputs, (len(expert_ids),), columns),
+        config,
     )
 
 
@@ -204,6 +249,21 @@ def _mn(a: Operand, k_major: bool) -> int:
     return a.shape[-2 if k_major else -1]
 
 
+def _as_read(
+    x: Operand, ws: tuple[Operand, Any], w_layout: str, fusion: Fusion, config: Config
+) -> tuple[tuple[Operand, Any], bool]:
+    """w and any second w as a kernel can read them, and whether they are then K-major."""
+    if w_layout == "nk" or not x.format:
+        return (ws[0].but(transposed=None), ws[1] and ws[1].but(transposed=None)), w_layout == "nk"
+    # Padding would move an up half off its scale blocks, and swap_ab cannot quantise a result.
+    is_aligned = ws[0].shape[-1] % (16 * fusion.parts) == 0
+    quantizes = any(result.kind == "quantized" for result in fusion.results)
+    is_allowed = config.backend != "sm100" and (config.swap_ab or config == for_gradient(config))
+    in_kernel = bool(is_aligned and is_allowed and not quantizes and ws[0].transposed is None)
+    w, w2 = (w and weights.fp8_from_kn(w, in_kernel=in_kernel) for w in ws)
+    return (w, w2), not in_kernel
+
+
 def _regrouped(a: Operand, batch: tuple[int, ...], stacked: int) -> Operand:
     """With other batch axes, and each `stacked` matrices as one. Scales are only read as rows."""
     *_, rows, columns = a.values.shape
@@ -232,7 +292,7 @@ def _aligned_operands(
 ) -> tuple[Operand, Operand]:
     """Padded so that K is not 0, and that every row is a multiple of 16 bytes."""
     k = max(_mn(x, not x_k_major), 1)
-    k = round_up(k, 16 // x.dtype.itemsize) if x_k_major or w_k_major else k
+    k = round_up(k, 16 if x.format else 8) if x_k_major or w_k_major else k
     w = w if x.format else weights.unquantized_if_empty(w, x.dtype)
     if x.format or not w.format:
         return _aligned(x, k, x_k_major), _aligned(w, k, w_k_major, parts)
@@ -254,7 +314,8 @@ def _problem(x: Operand, w: Operand, x_k_major: bool, w_k_major: bool, **fields:
         m=fields.pop("m", _mn(x, x_k_major)),
         n=fields.pop("n", _mn(w, w_k_major)),
         k=fields.pop("k", _mn(x, not x_k_major)),
-        dtype=x.dtype,
+        dtype=FP8 if x.format else x.dtype,
+        unquantized_x=x.dtype if x.format and x.scales is None else None,
         scale_block=cast(Fp8Block, w.format.block) if x.format and w.format else None,
         w_format=None if x.format else w.format,
         x_k_major=x_k_major,
@@ -273,7 +334,7 @@ def _launch(
     expert_shards: int = 1,
 ) -> list[Array]:
     """Plans and calls a GEMM's kernel. Arguments that are None are left out."""
-    fusion = tail.fusion.summing_rows_in(WARP_COLUMNS) if problem.w_format else tail.fusion
+    fusion = tail.fusion.summing_rows_in(WARP_COLUMNS) if problem.reads_w else tail.fusion
     columns = problem.n // fusion.parts
     inputs = [
         fused.input_buffer(a, read, tail.rows, columns)

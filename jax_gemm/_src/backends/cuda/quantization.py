@@ -9,7 +9,7 @@ from jax import Array
 from jax_gemm._src.backends.cuda import launch
 from jax_gemm._src.backends.cuda.padding import pad_axis, round_up, trim_axis
 from jax_gemm._src.core import target
-from jax_gemm._src.core.formats import FP8, WGRAD_BLOCK, Block, Format, scales_shape
+from jax_gemm._src.core.formats import FP8, TRAINING_BLOCK, WGRAD_BLOCK, Block, Format, scales_shape
 from jax_gemm._src.core.operands import Operand
 from jax_gemm._src.jit import source
 
@@ -25,31 +25,50 @@ def can_quantize(a: Array, block: Block) -> bool:
     )
 
 
-def quantize(a: Array, block: Block, *, is_gradient: bool = False) -> Operand:
+def quantize(
+    a: Array, block: Block, *, is_gradient: bool = False, transposes: bool = False
+) -> Operand:
     rows, columns = block
     assert rows and columns
     padded = pad_axis(a, -1, round_up(a.shape[-1], 16))
-    results = [
-        jax.ShapeDtypeStruct(padded.shape, FP8),
-        jax.ShapeDtypeStruct(scales_shape(a.shape, block), jnp.float32),
-    ]
-    kernel = source.quantize(a.dtype, (rows, columns), is_gradient=is_gradient)
-    values, scales = launch.call("quantize", kernel, results, [padded])
-    return Operand(trim_axis(values, -1, a.shape[-1]), scales, format=Format("fp8", block))
+    results = _quantized_types(padded.shape, block)
+    is_fused = transposes and block == TRAINING_BLOCK and a.shape[-2] % 16 == a.shape[-1] % 16 == 0
+    if is_fused:
+        results.append(jax.ShapeDtypeStruct((*a.shape[:-2], *a.shape[:-3:-1]), FP8))
+    kernel = source.quantize(a.dtype, (rows, columns), is_gradient=is_gradient, transposes=is_fused)
+    values, scales, *others = launch.call("quantize", kernel, results, [padded])
+    values = trim_axis(values, -1, a.shape[-1])
+    transposed = others[0] if is_fused else values.mT if transposes else None
+    return Operand(values, scales, format=Format("fp8", block), transposed=transposed)
 
 
 def quantize_columns(a: Operand, rows: Array) -> Operand:
-    columns = a.shape[1]
-    shape = (round_up(columns, 8), len(rows))
-    results = [
-        jax.ShapeDtypeStruct(shape, FP8),
-        jax.ShapeDtypeStruct(scales_shape(shape, WGRAD_BLOCK), jnp.float32),
-    ]
+    return _quantize_tiles(a, rows, also_rows=False)[0]
+
+
+def quantize_both_ways(a: Array, rows: Array) -> tuple[Operand, Operand]:
+    by_column, (values, scales) = _quantize_tiles(Operand(a), rows, also_rows=True)
+    return Operand(trim_axis(values, 1, a.shape[1]), scales, format=by_column.format), by_column
+
+
+def _quantize_tiles(a: Operand, rows: Array, *, also_rows: bool) -> tuple[Operand, list[Array]]:
+    """The columns' scales are `[blocks, columns]` and stay padded: only `grouped_wgrad` reads them."""
+    padded = pad_axis(a.values, 1, round_up(a.shape[1], 16))
+    values, scales = _quantized_types((padded.shape[1], len(rows)), WGRAD_BLOCK)
+    results = [values, jax.ShapeDtypeStruct(scales.shape[::-1], scales.dtype)]
+    results += _quantized_types(padded.shape, WGRAD_BLOCK) * also_rows
     if 0 in (*a.shape, len(rows)):
         written = [jnp.zeros(result.shape, result.dtype) for result in results]
     else:
-        kernel = source.quantize_columns(a.dtype, (a.format and a.format.block[1]) or 0)
-        arguments = jax.tree.leaves([pad_axis(a.values, 1, shape[0]), rows, a.scales])
-        written = launch.call("quantize_columns", kernel, results, arguments)
-    values, scales = (trim_axis(each, 0, columns) for each in written)
-    return Operand(values, scales, format=Format("fp8", WGRAD_BLOCK))
+        input_block = (a.format and a.format.block[1]) or 0
+        kernel = source.quantize_columns(a.dtype, input_block, also_rows=also_rows)
+        written = launch.call(
+            "quantize_columns", kernel, results, jax.tree.leaves([padded, rows, a.scales])
+        )
+    by_column = trim_axis(written[0], 0, a.shape[1])
+    return Operand(by_column, written[1], format=Format("fp8", WGRAD_BLOCK)), written[2:]
+
+
+def _quantized_types(shape: tuple[int, ...], block: Block) -> list[jax.ShapeDtypeStruct]:
+    scales = jax.ShapeDtypeStruct(scales_shape(shape, block), jnp.float32)
+    return [jax.ShapeDtypeStruct(shape, FP8), scales]

@@ -9,19 +9,28 @@ from jax import Array
 
 from jax_gemm._src.backends.cuda import launch
 from jax_gemm._src.backends.cuda.padding import pad_axis, round_up, trim_axis
+from jax_gemm._src.core import target
 from jax_gemm._src.core.operands import Routing
 from jax_gemm._src.jit import source
 
 # Elements of a result that give every SM its fill of threads, at four chunks of 8 each.
 _FILLS_THE_GPU = 2**22
+# From this many on, each CTA of `route` counts only its own pairs, in a kernel of its own.
+_MANY_PAIRS = 2**15
+_ROUTE_THREADS = 1024
 
 
 def route(expert_ids: Array, experts: int) -> Routing:
     shapes = [(experts + 1,), (expert_ids.size,), (expert_ids.size,), expert_ids.shape]
     if expert_ids.size == 0:
         return Routing(*(jnp.zeros(shape, jnp.int32) for shape in shapes))
+    counts_first = expert_ids.size >= _MANY_PAIRS and experts < _ROUTE_THREADS
+    if counts_first:
+        ctas = min(expert_ids.size // _ROUTE_THREADS, target.current().multiprocessors)
+        shapes.append((ctas, _ROUTE_THREADS))
     results = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
-    offsets, pairs, tokens, rows = launch.call("route", source.route(), results, [expert_ids])
+    kernel = source.route(counts_first=counts_first)
+    offsets, pairs, tokens, rows, *_ = launch.call("route", kernel, results, [expert_ids])
     return Routing(offsets, tokens, pairs, rows)
 
 

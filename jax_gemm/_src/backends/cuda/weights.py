@@ -1,4 +1,4 @@
-"""A weight-only GEMM's w, as its kernel reads it. `WeightScales` in abi.h has the layouts."""
+"""A quantised w, as its kernel reads it. `WeightScales` in abi.h has the layouts."""
 
 from __future__ import annotations
 
@@ -10,11 +10,19 @@ import numpy as np
 from jax import Array, lax
 
 from jax_gemm._src.backends.cuda.padding import SCOPE, pad_axis, pad_parts, round_up
-from jax_gemm._src.core.formats import E8M0, scales_shape
+from jax_gemm._src.core.formats import E8M0, Format, scales_shape
 from jax_gemm._src.core.operands import Operand
 
 _PACKED_SCALE_COLUMNS = 16
 _MAX_SCALE_WORD_COLUMNS = 128
+
+
+def fp8_from_kn(w: Operand, *, in_kernel: bool) -> Operand:
+    """An FP8 GEMM's `[..., K, N]` with its scales by N, and unless `in_kernel`, its values too."""
+    assert w.format
+    with jax.named_scope(SCOPE):
+        values = w.values if in_kernel else w.values.mT if w.transposed is None else w.transposed
+    return Operand(values, w.scales.mT, format=Format("fp8", w.format.block[::-1]))
 
 
 def unquantized_if_empty(w: Operand, dtype: np.dtype) -> Operand:

@@ -18,6 +18,7 @@ from jax import Array, lax
 from jax_gemm._src.backends.xla.decoding import dequantize
 from jax_gemm._src.backends.xla.fusion import apply
 from jax_gemm._src.backends.xla.groups import NO_EXPERT, Group, Tile, fold_groups, pick, spread
+from jax_gemm._src.backends.xla.quantization import quantize
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion
@@ -92,6 +93,33 @@ def grouped_gemm(
         for array, read in zip(inputs, fusion.inputs, strict=True)
     ]
     return apply(fusion, accumulator, per_row)
+
+
+def unsorted_gemm(
+    x: Array,
+    w: Operand,
+    expert_ids: Array,
+    *,
+    in_fp8: bool = False,
+    w_layout: str = "nk",
+    w2: Operand | None = None,
+    fusion: Fusion,
+    inputs: Sequence[Array] = (),
+    config: Config,
+) -> list[Array]:
+    rows = jnp.repeat(x, len(expert_ids) // len(x), axis=0)
+    block = w.format.block[w_layout.index("k")] if in_fp8 and w.format else None
+    reads = zip(inputs, fusion.inputs, strict=True)
+    return grouped_gemm(
+        quantize(rows, (1, block)) if block else Operand(rows),
+        w,
+        Groups(jnp.ones_like(expert_ids), expert_ids, are_sizes=True),
+        w_layout=w_layout,
+        w2=w2,
+        fusion=fusion,
+        inputs=[pick(a, expert_ids) if read.per_group else a for a, read in reads],
+        config=config,
+    )
 
 
 def grouped_wgrad(

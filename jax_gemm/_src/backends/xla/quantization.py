@@ -21,7 +21,9 @@ def can_quantize(a: Array, block: Block) -> bool:
     return True
 
 
-def quantize(a: Array, block: Block, *, is_gradient: bool = False) -> Operand:
+def quantize(
+    a: Array, block: Block, *, is_gradient: bool = False, transposes: bool = False
+) -> Operand:
     smallest_amax = SMALLEST_GRADIENT_AMAX if is_gradient else SMALLEST_AMAX
     blocks = to_blocks(a.astype(jnp.float32), block)
     amax = jnp.max(jnp.abs(blocks), axis=(-3, -1), initial=smallest_amax)
@@ -32,8 +34,13 @@ def quantize(a: Array, block: Block, *, is_gradient: bool = False) -> Operand:
     values = jnp.clip(blocks / per_block(scales), -LARGEST_FP8, LARGEST_FP8)
     # XLA:GPU would remove a cast to FP8 and back.
     values = lax.optimization_barrier(from_blocks(values.astype(FP8), a.shape))
-    return Operand(values, scales, format=Format("fp8", block))
+    transposed = values.mT if transposes else None
+    return Operand(values, scales, format=Format("fp8", block), transposed=transposed)
 
 
 def quantize_columns(a: Operand, rows: Array) -> Operand:
     return quantize(pick(dequantize(a), rows).T, WGRAD_BLOCK, is_gradient=True)
+
+
+def quantize_both_ways(a: Array, rows: Array) -> tuple[Operand, Operand]:
+    return quantize(a, WGRAD_BLOCK, is_gradient=True), quantize_columns(Operand(a), rows)
