@@ -13,6 +13,7 @@ static size_t __cvta_generic_to_shared(const void* place) {
 // These need the one above.
 #include <cute/atom/copy_traits_sm100.hpp>
 #include <cute/atom/mma_traits_sm100.hpp>
+#include <cute/atom/mma_traits_sm80.hpp>
 
 // Enough of CUDA for the kernels' headers to parse.
 extern uint3 threadIdx;
@@ -68,25 +69,57 @@ void matrices() {
   }
 }
 
-// Where one CTA of kCtaGroup keeps element (row, column) of an MMA with 128 rows for each.
-template <int kCtaGroup>
+// Where a CTA keeps each element of its kM x kN share of D.
+template <class Fragment, int kM, int kN>
 void accumulator() {
-  const auto cells =
-      UMMA::tmem_frg<float, uint32_t, kCtaGroup>::make(Shape<Shape<_128, _64>, _1, _1>{});
-  for (int row = 0; row < 128; row += 9) {
-    report("cell", ptx::tmem_address(row, row / 2), cells.layout()(make_coord(row, row / 2), 0, 0));
+  const auto cells = Fragment::make(Shape<Shape<Int<kM>, Int<kN>>, _1, _1>{}).layout();
+  for (int i = 0; i < kM * kN; i += 37) {
+    const model::Cell cell = model::accumulator_cell(kM, kN, i / kN, i % kN);
+    report("cell", ptx::tmem_address(cell.lane, cell.column),
+           cells(make_coord(i / kN, i % kN), 0, 0));
   }
 }
 
-template <class Load, int kRegisters>
-void load() {
-  using Traits = Copy_Traits<Load>;
+// Where four MMAs in a row find A in tensor memory. CUTLASS counts in elements, two to a cell.
+void operand() {
+  using Mma = SM100_MMA_F16BF16_TS<bfloat16_t, bfloat16_t, float, 128, 64, UMMA::Major::K, UMMA::Major::K>;
+  const auto halves = MMA_Traits<Mma>::FrgTypeA::make(Shape<Shape<_128, _16>, _1, _4>{}).layout();
+  for (int i = 0; i < 128 * 64; i += 37) {
+    const int row = i / 64, k = i % 64;
+    const model::Cell cell = model::operand_cell(row, k);
+    report("operand", ptx::tmem_address(cell.lane, cell.column) * 2 + k % 2,
+           halves(make_coord(row, k % 16), 0, k / 16));
+  }
+}
+
+// The cell of each thread's registers, in a load or a store.
+template <class Traits, class RegisterLayout, int kRegisters>
+void registers(model::Cell cell_of(int, int)) {
   for (int thread = 0; thread < 32; ++thread) {
     for (int i = 0; i < kRegisters; ++i) {
-      const model::Cell cell = model::loaded_cell(thread, i);
-      const int bit = typename Traits::ValID{}(typename Traits::DstLayout{}(thread, i * 32));
+      const model::Cell cell = cell_of(thread, i);
+      const int bit = typename Traits::ValID{}(RegisterLayout{}(thread, i * 32));
       report("register", ptx::tmem_address(cell.lane, cell.column), bit / 32);
     }
+  }
+}
+
+template <class Load, int kRegisters, class Traits = Copy_Traits<Load>>
+void load() {
+  registers<Traits, typename Traits::DstLayout, kRegisters>(model::loaded_cell);
+}
+
+// The kernels store the registers of mma.sync's A operand as they are.
+void store() {
+  using Traits = Copy_Traits<SM100_TMEM_STORE_16dp128b2x>;
+  registers<Traits, Traits::SrcLayout, 4>(model::stored_cell);
+  for (int i = 0; i < 32 * 8; ++i) {
+    const int element = MMA_Traits<SM80_16x8x16_F32BF16BF16F32_TN>::ALayout{}(i / 8, i % 8);
+    const int row = element % 16, k = element / 16;
+    const model::Cell stored = model::stored_cell(i / 8, i % 8 / 2);
+    const model::Cell read = model::operand_cell(row, k);
+    report("fragment", ptx::tmem_address(stored.lane, stored.column) * 2 + i % 2,
+           ptx::tmem_address(read.lane, read.column) * 2 + k % 2);
   }
 }
 
@@ -96,11 +129,20 @@ int main() {
   instruction<Type::kBF16, bfloat16_t, false, false, 256, 128>();
   instruction<Type::kF16, half_t, false, true, 128, 16>();
   instruction<Type::kE4M3, float_e4m3_t, true, true, 256, 208>();
+  instruction<Type::kBF16, bfloat16_t, true, false, 64, 128>();
+  instruction<Type::kE4M3, float_e4m3_t, true, true, 32, 64>();
   matrices<Type::kBF16, bfloat16_t, true, 256, 128, 128>();
   matrices<Type::kBF16, bfloat16_t, false, 256, 64, 128>();
   matrices<Type::kE4M3, float_e4m3_t, true, 104, 256, 104>();
-  accumulator<1>();
-  accumulator<2>();
+  matrices<Type::kBF16, bfloat16_t, true, 32, 128, 32>();
+  matrices<Type::kBF16, bfloat16_t, false, 256, 64, 64>();
+  accumulator<UMMA::tmem_frg_1sm<float>, 128, 64>();
+  accumulator<UMMA::tmem_frg_2sm<float>, 128, 64>();
+  accumulator<UMMA::tmem_frg_ws_1sm<float>, 64, 64>();
+  accumulator<UMMA::tmem_frg_ws_1sm<float>, 64, 256>();
+  accumulator<UMMA::tmem_frg_ws_1sm<float>, 32, 128>();
+  operand();
+  store();
   load<SM100_TMEM_LOAD_16dp256b2x, 8>();
   load<SM100_TMEM_LOAD_16dp256b8x, 32>();
 }

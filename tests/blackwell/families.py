@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from kernels import jobs
+from kernels import weight_only_jobs as decoding
 
 import jax_gemm as jg
 
@@ -23,6 +24,10 @@ def _family(tile, job, *arguments, **options):
     config = {name: options.pop(name, default) for name, default in fields.items()}
     make_job = functools.partial(job, *arguments, **options)
     return Family(make_job, jg.Config(backend="sm100", tile=tile, **config))
+
+
+def _weight_only(tile, job, format, **options):
+    return _family(tile, job, format, swap_ab=True, **options)
 
 
 _dense = functools.partial(jobs.dense, m=600, n=600, k=424)
@@ -61,4 +66,14 @@ FAMILIES = {
     "fp8-halves-gather": _family((128, 256, 128), jobs.pair_of_halves, gathered=True, **_FP8),
     "fp8-wgrad": _family((128, 128, 128), jobs.fp8_wgrad, cluster=(2, 1)),
     "fp8-quantizing": _family((128, 256, 128), jobs.quantizing, 128),
+    "fp8-quantizing-gather": _family((128, 256, 128), jobs.quantizing, 128, gathered=True),
+    # Narrow tiles, on .ws.
+    "ws-64-gated": _family((64, 256, 64), jobs.gated, cluster=(2, 1), layout="kn"),
+    "ws-64-swapped": _family((128, 64, 64), _dense, m=200, swap_ab=True, cluster=(1, 2)),
+    "ws-32-fp8": _family((32, 128, 128), _dense, m=77, **_FP8),
+    # Weight-only, with A in tensor memory.
+    "int4": _weight_only((48, 128, 64), decoding.dense, "int4 with zeros", m=77, cluster=(1, 2)),
+    "nvfp4-halves-gather": _weight_only((96, 256, 128), decoding.gated, "nvfp4", is_pair=True),
+    "mxfp4-row-sums-gather": _weight_only((64, 128, 256), decoding.row_sums, "mxfp4"),
+    "e4m3-terms": _weight_only((256, 128, 128), decoding.pair_of_terms, "fp8"),
 }

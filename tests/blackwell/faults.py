@@ -28,6 +28,7 @@ class Fault(NamedTuple):
 
 
 _DESCRIPTORS, _ACCUMULATOR = "ptx/tcgen05_descriptors.cuh", "sm100/accumulator.cuh"
+_ISSUER, _DECODER = "sm100/mma_issuer.cuh", "sm100/weight_decoder.cuh"
 _STAGE_COMMIT = "commit<Traits::kClusterSize>(pipeline_.empty[state_.stage], 0);"
 # An MMA that strays from its stage may find TMA at work there.
 _MISREAD = f"{WRONG}|an operand changed"
@@ -43,9 +44,9 @@ FAULTS = {
         "accumulators_.full[state_.stage].wait(state_.phase ^ 1);",
         "before its MMA is known to be complete",
     ),
-    "dropped-commit": Fault(_ACCUMULATOR, _STAGE_COMMIT, "", "deadlock"),
+    "dropped-commit": Fault(_ISSUER, _STAGE_COMMIT, "", "deadlock"),
     "arrival-for-a-commit": Fault(
-        _ACCUMULATOR,
+        _ISSUER,
         _STAGE_COMMIT,
         "pipeline_.empty[state_.stage].arrive_as_warp();",
         "an operand changed",
@@ -64,10 +65,10 @@ FAULTS = {
         _ACCUMULATOR,
         "__syncwarp();\n    ptx::tcgen05_fence_after_sync();",
         "__syncwarp();",
-        "follows its barrier with no fence",
+        "a load follows its barrier with no fence",
     ),
     "other-warps-lanes": Fault(
-        "sm100/traits.cuh", "warp % 2 * 2 + warp / 4 % 2", "warp % 4", "only its own lanes"
+        "sm100/traits.cuh", "warp % kBlockQuarters * 2 + warp / 4 % 2", "warp % 4", "only its own lanes"
     ),
     "pair-signals-own-cta": Fault(
         "sm100/pair_loader.cuh",
@@ -75,6 +76,36 @@ FAULTS = {
         "ptx::mapa(mbarrier, Traits::rank())",
         "deadlock",
         family="dense-pair",
+    ),
+    "missing-proxy-fence": Fault(
+        _ISSUER, "ptx::fence_async_proxy();", "{}", "no proxy fence", family="gather"
+    ),
+    "ws-dropped": Fault(
+        _ISSUER, "Traits::kWs>", "false>", "without .ws, only", family="ws-32-fp8"
+    ),
+    "ws-narrowed": Fault(
+        "sm100/traits.cuh", " && !kWs ? round_up", " ? round_up", "no .ws MMA", family="ws-64-swapped"
+    ),
+    "transposed-a": Fault(
+        _ISSUER, "A::kKMajor || Traits::kWeightOnly", "false", "cannot be transposed", family="int4"
+    ),
+    "store-to-other-lanes": Fault(
+        _DECODER, "Traits::first_lane()", "Traits::first_lane() ^ 32", "its own lanes", family="int4"
+    ),
+    "stores-not-awaited": Fault(
+        _DECODER, "ptx::tcgen05_wait_for_stores();", "", "waited for its stores", family="int4"
+    ),
+    "last-quarter-not-awaited": Fault(
+        _ISSUER, "decoded_state_, k / kRunK", "decoded_state_, 0", "known to be stored", family="int4"
+    ),
+    "mma-not-fenced": Fault(
+        _ISSUER, "ptx::tcgen05_fence_after_sync();", "", "A's barrier with no fence", family="int4"
+    ),
+    "decoded-stage-not-acquired": Fault(
+        _DECODER, "decoded_.producer_acquire(state_);", "", "may still be reading", family="int4"
+    ),
+    "store-not-fenced": Fault(
+        _DECODER, "ptx::tcgen05_fence_after_sync();", "", "a store follows its barrier", family="int4"
     ),
 }
 

@@ -45,5 +45,7 @@ def test_our_bits_are_cutlasss(tmp_path):
         "element",
         "cell",
         "register",
+        "operand",
+        "fragment",
     }
     assert [(name, ours, theirs) for name, ours, theirs in lines if ours != theirs] == []

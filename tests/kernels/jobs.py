@@ -311,22 +311,24 @@ def residual(m=1100, n=1112, k=208):
     return Job(function, (x, w, first, second), check)
 
 
-def quantizing(block):
+def quantizing(block, *, gathered=False):
     x, w = _operands((ROWS, 208), (EXPERTS, 2 * 320, 208), (128, block))
+    rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32) if gathered else None
     fusion = Fusion(
         (Result(np.dtype(float8_e4m3fn), "quantized", block),),
         trace_program(jnp.multiply, [F32, F32]),
         gated=True,
     )
 
-    def function(config, x, w, offsets, ids):
-        return _grouped(x, w, offsets, ids, fusion=fusion, config=config)
+    def function(config, x, w, offsets, ids, rows):
+        return _grouped(x, w, offsets, ids, x_rows=rows, fusion=fusion, config=config)
 
     def check(results):
-        exact = np.multiply(*np.split(reference.grouped_gemm(x, w, OFFSETS, IDS), 2, 1))
+        picked = f64(x)[rows] if gathered else x
+        exact = np.multiply(*np.split(reference.grouped_gemm(picked, w, OFFSETS, IDS), 2, 1))
         amax = np.maximum.reduceat(np.abs(exact), np.arange(0, 320, block), axis=1)
         reference.assert_close(results[1], np.maximum(amax, 1e-4) / 448, 1e-3)
         # Three bits of mantissa round by at most 2^-4 of a value, and by 0.027 on average.
         reference.assert_close(f64(jg.BlockScaled(*results, (1, block))), exact, 0.03)
 
-    return Job(function, (x, w, OFFSETS, IDS), check)
+    return Job(function, (x, w, OFFSETS, IDS, rows), check)

@@ -27,24 +27,36 @@ JG_DEVICE void tcgen05_free(uint32_t address, int columns) {
                : "memory");
 }
 
+#define JG_MMA(form, a_text, a_operand)                                                         \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma" form " [%0], " a_text         \
+               ", %2, %3, p;}" ::"r"(d),                                                        \
+               a_operand, "l"(b), "r"(instruction), "r"(int(accumulate)), "n"(kCtaGroup)        \
+               : "memory")
+
 // Starts d = a * b (+ d, if `accumulate`). One thread issues it for the CTA, or for the pair.
-template <int kCtaGroup, int kElementBytes>
+// kWs picks the weight-stationary form, which spreads an M of 32 or 64 over all of TMEM's lanes.
+template <int kCtaGroup, int kElementBytes, bool kWs>
 JG_DEVICE void tcgen05_mma(uint32_t d, uint64_t a, uint64_t b, uint32_t instruction,
                            bool accumulate) {
-  if constexpr (kElementBytes == 2) {
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %4, 0;"
-        "tcgen05.mma.cta_group::%5.kind::f16 [%0], %1, %2, %3, p;}" ::"r"(d),
-        "l"(a), "l"(b), "r"(instruction), "r"(int(accumulate)), "n"(kCtaGroup)
-        : "memory");
+  if constexpr (kElementBytes == 2 && kWs) {
+    JG_MMA(".ws.cta_group::%5.kind::f16", "%1", "l"(a));
+  } else if constexpr (kElementBytes == 2) {
+    JG_MMA(".cta_group::%5.kind::f16", "%1", "l"(a));
+  } else if constexpr (kWs) {
+    JG_MMA(".ws.cta_group::%5.kind::f8f6f4", "%1", "l"(a));
   } else {
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %4, 0;"
-        "tcgen05.mma.cta_group::%5.kind::f8f6f4 [%0], %1, %2, %3, p;}" ::"r"(d),
-        "l"(a), "l"(b), "r"(instruction), "r"(int(accumulate)), "n"(kCtaGroup)
-        : "memory");
+    JG_MMA(".cta_group::%5.kind::f8f6f4", "%1", "l"(a));
   }
 }
+
+// The same with a 16-bit A in TMEM: a row in each lane, and two values of K in each column.
+template <int kCtaGroup>
+JG_DEVICE void tcgen05_mma_from_tmem(uint32_t d, uint32_t a, uint64_t b, uint32_t instruction,
+                                     bool accumulate) {
+  JG_MMA(".cta_group::%5.kind::f16", "[%1]", "r"(a));
+}
+
+#undef JG_MMA
 
 // Arrives on the mbarrier once all the MMAs that this thread has issued are complete.
 template <int kCtaGroup>
@@ -91,6 +103,17 @@ JG_DEVICE void tcgen05_load(float* d, uint32_t address) {
 
 JG_DEVICE void tcgen05_wait_for_loads() {
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
+}
+
+// A warp starts to store 16 lanes by 8 columns, from the register layout of mma.sync's A operand.
+JG_DEVICE void tcgen05_store(uint32_t address, uint4 a) {
+  asm volatile("tcgen05.st.sync.aligned.16x128b.x2.b32 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)
+               : "memory");
+}
+
+JG_DEVICE void tcgen05_wait_for_stores() {
+  asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory");
 }
 
 // A barrier orders the instructions above only if these fences come before and after it.

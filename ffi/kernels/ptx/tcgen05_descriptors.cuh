@@ -28,7 +28,7 @@ constexpr unsigned long long matrix_descriptor(unsigned address, unsigned offset
          kSwizzle128 << 61;
 }
 
-// Tensor memory has 128 lanes of 512 columns, each cell a float.
+// Tensor memory has 128 lanes of 512 columns, each cell 32 bits.
 constexpr int kTmemLanes = 128, kTmemColumns = 512;
 
 constexpr unsigned tmem_address(int lane, int column) { return lane << 16 | column; }

@@ -37,102 +37,6 @@ struct AccumulatorPipeline : Pipeline<Traits::kAccumulatorStages> {
   }
 };
 
-// The leader's MMA warp. It never waits for an MMA: tcgen05.commit releases the smem stages and
-// signals the accumulators.
-template <class Traits>
-class MmaIssuer {
-  using A = typename Traits::A;
-  using B = typename Traits::LocalB;
-  // One MMA takes 32 bytes of K. A run of them goes into the same accumulator stage.
-  static constexpr int kMmaK = 32 / A::kElementBytes;
-  static constexpr int kRunK = Traits::kScaled ? Traits::kScaleBlock : Traits::kTileK;
-
- public:
-  JG_DEVICE MmaIssuer(AccumulatorPipeline<Traits>& accumulators,
-                      Pipeline<Traits::kStages>& pipeline, uint32_t tiles_smem)
-      : accumulators_(accumulators),
-        pipeline_(pipeline),
-        tiles_smem_(tiles_smem),
-        base_(uniform(accumulators.base)) {}
-
-  // Accumulates `k_left` values of K, for a tile with `rows` of x.
-  JG_DEVICE void mainloop(int rows, int k_left) {
-    const uint32_t instruction =
-        ptx::instruction_descriptor(Traits::kElement, A::kKMajor, B::kKMajor,
-                                    ptx::kTmemLanes * Traits::kCtaGroup, Traits::width(rows));
-#pragma unroll 1
-    for (; k_left > 0; k_left -= Traits::kTileK, state_.advance()) {
-      pipeline_.consumer_wait(state_);
-      // cp.async writes through the generic proxy, and the MMA reads through the async proxy.
-      if constexpr (Traits::kGathers) ptx::fence_async_proxy();
-#pragma unroll
-      for (int k = 0; k < Traits::kTileK; k += kRunK) {
-        if (k >= k_left) break;
-        if (!filling_) accumulators_.producer_acquire(accumulator_state_);
-        ptx::tcgen05_fence_after_sync();
-        if (ptx::elect_one()) issue_run(instruction, k, k_left);
-        filling_ = true;
-        if constexpr (Traits::kScaled) commit_accumulator();
-      }
-      // Any CTA of the cluster may multicast into the stage next, so the release goes to all.
-      commit<Traits::kClusterSize>(pipeline_.empty[state_.stage], 0);
-    }
-  }
-
-  // Passes the accumulator stage to the epilogue warps. A tile with an empty K has none.
-  JG_DEVICE void commit_accumulator() {
-    if (!filling_) return;
-    commit<Traits::kCtaGroup>(accumulators_.full[accumulator_state_.stage], Traits::leader());
-    accumulator_state_.advance();
-    filling_ = false;
-  }
-
-  // The peer CTA's epilogue warps arrive on this CTA's mbarriers, so it must not exit before them.
-  JG_DEVICE void drain() {
-    for (int i = 0; i < Traits::kAccumulatorStages; ++i, accumulator_state_.advance()) {
-      accumulators_.producer_acquire(accumulator_state_);
-    }
-  }
-
- private:
-  JG_DEVICE void issue_run(uint32_t instruction, int first_k, int k_left) const {
-    const uint32_t stage_smem = tiles_smem_ + state_.stage * Traits::kStageBytes;
-#pragma unroll
-    for (int k = first_k; k < first_k + kRunK; k += kMmaK) {
-      // TMA has filled the rest of the last MMA's K with zeros.
-      if (k >= k_left) break;
-      const int chunk = k * A::kElementBytes / 16;
-#pragma unroll
-      for (int slab = 0; slab < Traits::kSlabs; ++slab) {
-        const uint32_t a = Traits::kOffsetA + A::matrix_offset(slab * ptx::kTmemLanes, chunk);
-        const uint32_t b = Traits::kOffsetB + B::matrix_offset(0, chunk);
-        ptx::tcgen05_mma<Traits::kCtaGroup, A::kElementBytes>(
-            base_ + accumulators_.offset(accumulator_state_.stage, slab, 0, 0),
-            ptx::matrix_descriptor<A>(stage_smem, a), ptx::matrix_descriptor<B>(stage_smem, b),
-            instruction, filling_ || k > first_k);
-      }
-    }
-  }
-
-  // Once the MMAs issued so far are complete, arrives in kCtas CTAs from `first_rank` onward.
-  template <int kCtas>
-  static JG_DEVICE void commit(const Mbarrier& mbarrier, int first_rank) {
-    if (!ptx::elect_one()) return;
-    if constexpr (kCtas == 1) {
-      ptx::tcgen05_commit<Traits::kCtaGroup>(mbarrier.address());
-    } else {
-      ptx::tcgen05_commit<Traits::kCtaGroup>(mbarrier.address(), ((1 << kCtas) - 1) << first_rank);
-    }
-  }
-
-  AccumulatorPipeline<Traits>& accumulators_;
-  Pipeline<Traits::kStages>& pipeline_;
-  uint32_t tiles_smem_, base_;
-  PipelineState<Traits::kStages> state_;
-  PipelineState<Traits::kAccumulatorStages> accumulator_state_;
-  bool filling_ = false;
-};
-
 // Loads one warp's 16 rows of each slab from TMEM, into the register layout of the epilogue.
 template <class Traits>
 class AccumulatorReader {
@@ -186,8 +90,7 @@ class AccumulatorReader {
   }
 
   JG_DEVICE uint32_t address(int slab, int fragment) const {
-    return base_ + accumulators_.offset(state_.stage, slab, coord_.position_a(0) + coord_.warp_a(),
-                                        fragment * 8);
+    return base_ + accumulators_.offset(state_.stage, slab, Traits::first_lane(), fragment * 8);
   }
 
   JG_DEVICE void wait_for_accumulator() const {

@@ -2,16 +2,17 @@
 //
 // The first warpgroup has the four producer warps. The scheduler warp queues the CTA's work items,
 // the TMA warp fills the pipeline's stages in smem, the MMA warp multiplies them into tensor memory
-// (TMEM), and the last copies FP8 scales. The other two warpgroups consume the accumulators in TMEM
-// and run the epilogue, which overlaps the next tile's mainloop. A kernel that gathers rows has a
-// fourth warpgroup, which loads them by cp.async.
+// (TMEM), and the last copies scales. The other two warpgroups consume the accumulators in TMEM and
+// run the epilogue, which overlaps the next tile's mainloop. If w is quantised and x is not, they
+// spend the mainloop decoding w into TMEM instead. A kernel that gathers rows has a fourth
+// warpgroup, which loads them by cp.async.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
 #include "loader/cp_async.cuh"
 #include "ptx/control.cuh"
 #include "schedule/tile_scheduler.cuh"
-#include "sm100/accumulator.cuh"
+#include "sm100/mma_issuer.cuh"
 #include "sm100/pair_loader.cuh"
 #include "sm100/traits.cuh"
 
@@ -25,6 +26,7 @@ class Sm100Kernel {
   static constexpr int kGatherWarps = Traits::kGathers ? 4 : 0;
   static constexpr int kWarps = kFirstGatherWarp + kGatherWarps;
   static constexpr int kStagingBytes = Traits::kStagingBuffers * kSubtileBytes;
+  static constexpr bool kHasScales = Traits::kScaled || Traits::kWeightOnly;
 
   // All threads start with equal registers. setmaxnreg then moves the producers' spare ones to the
   // epilogue warps.
@@ -36,19 +38,20 @@ class Sm100Kernel {
   using WorkQueue = Queue<Work, 4>;
 
   struct SharedStorage {
-    char tiles[Traits::kStages * Traits::kStageBytes + Traits::kWarpLayoutA * kStagingBytes];
+    char tiles[Traits::kStages * Traits::kStageBytes + Traits::kLaneBlocks * kStagingBytes];
     StageScales<Traits> scales[Traits::kStages];
     // Scales have their own pipeline: they are needed later than the operands, and by both CTAs of
     // a pair.
     Pipeline<Traits::kStages> pipeline, scale_pipeline;
     AccumulatorPipeline<Traits> accumulators;
+    DecodedPipeline<Traits> decoded;
     WorkQueue queue;
 
     JG_DEVICE uint32_t stage_address(int stage) const {
       return smem_address(tiles) + stage * Traits::kStageBytes;
     }
-    JG_DEVICE uint32_t staging_address(int coord_a) const {
-      return stage_address(Traits::kStages) + coord_a * kStagingBytes;
+    JG_DEVICE uint32_t staging_address(int lane_block) const {
+      return stage_address(Traits::kStages) + lane_block * kStagingBytes;
     }
   };
 
@@ -78,7 +81,7 @@ class Sm100Kernel {
         run_tma_producer(p, smem);
       } else if (warp == kMmaWarp) {
         if (Traits::rank() == Traits::leader()) run_mma(smem);
-      } else if constexpr (Traits::kScaled) {
+      } else if constexpr (kHasScales) {
         run_scale_producer(p, smem);
       }
     } else {
@@ -94,7 +97,8 @@ class Sm100Kernel {
     smem.pipeline.init(1 + kGatherWarps * kWarpSize, Traits::kClusterSize / Traits::kCtaGroup);
     smem.scale_pipeline.init(kWarpSize, Traits::kTileWarps);
     smem.accumulators.init();
-    smem.queue.init(1 + (Traits::rank() == Traits::leader()) + Traits::kScaled + kGatherWarps +
+    if constexpr (Traits::kWeightOnly) smem.decoded.init();
+    smem.queue.init(1 + (Traits::rank() == Traits::leader()) + kHasScales + kGatherWarps +
                     Traits::kTileWarps);
     ptx::fence_mbarrier_init();
   }
@@ -159,7 +163,7 @@ class Sm100Kernel {
   }
 
   static JG_DEVICE void run_mma(SharedStorage& smem) {
-    MmaIssuer<Traits> issuer(smem.accumulators, smem.pipeline, smem.stage_address(0));
+    MmaIssuer<Traits> issuer(smem.accumulators, smem.decoded, smem.pipeline, smem.stage_address(0));
     smem.queue.for_each([&](const Work& work) {
       issuer.mainloop(uniform(work.m.size()), uniform(work.k.size()));
       if (uniform(work.ends_tile)) issuer.commit_accumulator();
@@ -181,27 +185,44 @@ class Sm100Kernel {
   }
 
   static JG_DEVICE void run_epilogue(const Params& p, SharedStorage& smem) {
-    const WarpCoord<Traits> coord = {Traits::coord_a(), 0};
+    const int block = Traits::lane_block();
+    const WarpCoord<Traits> coord = {Traits::kWs ? 0 : block, Traits::kWs ? block : 0};
     AccumulatorReader<Traits> reader(smem.accumulators, coord);
-    TmaStore<Traits> tma_store(p, smem.staging_address(coord.a), 1 + coord.a);
-    State scale_state;
+    WeightDecoder<Traits> decoder(smem.decoded, coord, smem.accumulators.base);
+    TmaStore<Traits> tma_store(p, smem.staging_address(block), 1 + block);
+    State state;
 
     for (typename WorkQueue::State queue_state; smem.queue.wait_for_front(queue_state);
          smem.queue.pop(queue_state)) {
       prefetch_inputs<Traits>(p, smem.queue.front(queue_state));
+      WeightReaderOf<Traits>::prefetch(p, smem.queue.front(queue_state), coord);
       typename Traits::Accumulators acc = {};
       bool has_accumulator = false;
       // This leaves the tile's last work item in the queue.
       for (;; smem.queue.pop(queue_state), smem.queue.wait_for_front(queue_state)) {
         const int k_size = uniform(smem.queue.front(queue_state).k.size());
         has_accumulator |= k_size > 0;
-        if constexpr (Traits::kScaled) promote(smem, reader, scale_state, k_size, acc);
+        if constexpr (Traits::kScaled) promote(smem, reader, state, k_size, acc);
+        if constexpr (Traits::kWeightOnly) decode(smem, decoder, state, k_size);
         if (uniform(smem.queue.front(queue_state).ends_tile)) break;
       }
       if (!Traits::kScaled && has_accumulator) reader.load(acc);
+      WeightReaderOf<Traits>::finish(p, smem.queue.front(queue_state), coord, acc);
       Epilogue<Traits>::run(p, smem.queue.front(queue_state), coord, acc, &tma_store);
     }
     tma_store.drain();
+  }
+
+  // The MMAs wait for this, so their release of a stage of smem also covers its reads.
+  static JG_DEVICE void decode(SharedStorage& smem, WeightDecoder<Traits>& decoder, State& state,
+                               int k_left) {
+#pragma unroll 1
+    for (; k_left > 0; k_left -= Traits::kTileK, state.advance()) {
+      smem.pipeline.consumer_wait(state);
+      smem.scale_pipeline.consumer_wait(state);
+      decoder.decode(smem.stage_address(state.stage), smem.scales[state.stage], k_left);
+      smem.scale_pipeline.empty[state.stage].arrive_as_warp();
+    }
   }
 
   static JG_DEVICE void promote(SharedStorage& smem, AccumulatorReader<Traits>& reader,

@@ -183,7 +183,7 @@ def all_cases(backend: str | None) -> dict[str, MakeCase]:
         "fp8_gemm, blocks of 64": partial(fp8_gemm, 64),
         "fp8_gemm, 13 rows": partial(_with_rows, partial(fp8_gemm, 128), 13),
         "grouped_fp8_gemm": grouped_fp8_gemm,
-        **({} if backend == "sm100" else weights_only),
+        **weights_only,
         "moe, with gradients": partial(moe, jg.moe),
         "moe, gate and up apart": partial(moe, _with_pair),
         "route, gather, combine": partial(moe, _from_parts),

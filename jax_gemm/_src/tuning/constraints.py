@@ -20,6 +20,7 @@ from jax_gemm._src.tuning.problem import Problem
 MAX_CLUSTER = 8
 MAX_SPLIT = 32
 MAX_STAGES = 32
+MAX_GATHERED_ROWS = 128  # The cp.async warps keep their indices in registers.
 
 _LIGHT_EPILOGUE_COST = 48  # instructions that leave room for 192 accumulators
 

@@ -90,7 +90,9 @@ class Plan:
 
     @property
     def mma_rows(self) -> int:
-        """The M of one instruction."""
+        """The M of one instruction; on `sm100`, the rows that one step of `warp_layout` covers."""
+        if self.backend == "sm100":
+            return min(self.mma_tile[0], 64)
         return 16 if self.backend == "mma" else 64
 
     @property
@@ -116,7 +118,7 @@ class Plan:
         if self.register_mma:
             # The decoding is compiled once for each multiple, so there must be few.
             return 8 if self.register_mma == "mma.sync" else math.gcd(m, 16 if m <= 64 else 32)
-        return math.gcd(m, 16) if self.swap_ab else 64
+        return math.gcd(m, 16) if self.swap_ab else self.mma_rows
 
     @property
     def cluster_size(self) -> int:

@@ -15,8 +15,6 @@ from jax_gemm._src.tuning.problem import Problem
 @functools.lru_cache(maxsize=1024)
 def ranked_plans(problem: Problem, target: Target, config: Config) -> tuple[Plan, ...]:
     """Every working plan that `config` allows, fastest first. If none, a `ValueError` says why."""
-    if config.backend == "sm100" and not sm100.serves(problem, target):
-        config = Config(backend="mma", pdl=config.pdl, batch_invariant=config.batch_invariant)
     if config.backend == "sm100":
         candidates, derive, rank = sm100.candidates, sm100.derive, sm100.rank
     else:

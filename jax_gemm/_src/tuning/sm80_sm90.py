@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.target import Target
-from jax_gemm._src.tuning.constraints import MAX_CLUSTER
+from jax_gemm._src.tuning.constraints import MAX_CLUSTER, MAX_GATHERED_ROWS
 from jax_gemm._src.tuning.plan import GATE_UP_EXCHANGE_TILE, LARGE_WARP_TILES, Plan, ceil_div
 from jax_gemm._src.tuning.problem import Problem
 
@@ -23,7 +23,6 @@ _MMA_TILES = {
     "mma": ((16, 32, 48, 64, 128), (8, 16, 32, 64, 128, 256)),
 }
 _SPLITS = (1, 2, 3, 4, 8)
-_MAX_GATHERED_ROWS = 128  # The cp.async warps keep their indices in registers.
 
 
 def candidates(problem: Problem, target: Target, config: Config) -> Iterator[Plan]:
@@ -70,7 +69,7 @@ def _tiles(
     heights, widths = reversed(_MMA_TILES[backend]) if swap_ab else _MMA_TILES[backend]
     rows = problem.m if problem.x_k_major else max(problem.m, 64)
     if problem.gathered == "x" and problem.x_k_major:
-        rows = min(rows, _MAX_GATHERED_ROWS)
+        rows = min(rows, MAX_GATHERED_ROWS)
     if problem.w_format and swap_ab and (backend == "sm90" or is_sole_mainloop):
         return _weight_only_tiles(sorted({8, *heights} - {144, 208}), widths, rows, problem)
     if backend == "mma" and not is_sole_mainloop:

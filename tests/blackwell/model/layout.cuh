@@ -67,4 +67,19 @@ constexpr Cell loaded_cell(int thread, int index) {
   return {thread / 4 + index / 2 % 2 * 8, index / 4 * 8 + thread % 4 * 2 + index % 2};
 }
 
+// Where a thread's register goes, in a store of shape 16x128b.
+constexpr Cell stored_cell(int thread, int index) {
+  return {thread / 4 + index % 2 * 8, index / 2 * 4 + thread % 4};
+}
+
+// Where an MMA with m rows in this CTA puts an element of D. With 128 that is data-path layout A or
+// D. With fewer it is .ws's E or G, which fold the n columns so as to fill the lanes.
+constexpr Cell accumulator_cell(int m, int n, int row, int column) {
+  const int folded_n = n * m / 128;
+  return {column / folded_n * m + row, column % folded_n};
+}
+
+// Where a 16-bit element of A lies in tensor memory. An even k is in the cell's low half.
+constexpr Cell operand_cell(int row, int k) { return {row, k / 2}; }
+
 }  // namespace model

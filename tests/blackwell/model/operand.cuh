@@ -1,10 +1,26 @@
-// Reads an operand of an MMA out of a CTA's shared memory.
+// Reads an operand of an MMA out of a CTA's shared memory or tensor memory.
 #pragma once
 
 #include "model/state.cuh"
 #include "ptx/convert.cuh"
 
 namespace model {
+
+JG_DEVICE float widen(uint16_t bits, int format) {
+  return format == 1 ? __uint_as_float(uint32_t{bits} << 16) : ptx::widen_f16(bits);
+}
+
+// A whole warp calls this.
+MODEL_FUNCTION void decode_from_tmem(float (*to)[32], int column, int format) {
+  for (int row = lane_index(); row < kLanes; row += kWarpSize) {
+#pragma unroll
+    for (int k = 0; k < 16; ++k) {
+      const Cell cell = operand_cell(row, k);
+      const float pair = __ldcg(&cta().cells[column + cell.column][cell.lane]);
+      to[row][k] = widen(__float_as_uint(pair) >> k % 2 * 16, format);
+    }
+  }
+}
 
 struct Operand {
   Matrix matrix;
@@ -17,8 +33,7 @@ struct Operand {
     if (matrix.element_bytes == 1) {
       return ptx::widen_f16(ptx::widen_e4m3(*reinterpret_cast<const volatile uint8_t*>(place)));
     }
-    const uint16_t bits = *reinterpret_cast<const volatile uint16_t*>(place);
-    return format == 1 ? __uint_as_float(uint32_t{bits} << 16) : ptx::widen_f16(bits);
+    return widen(*reinterpret_cast<const volatile uint16_t*>(place), format);
   }
 
   // A whole warp calls this.

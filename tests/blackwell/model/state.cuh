@@ -23,6 +23,8 @@ MODEL_FUNCTION void fail(const char* rule, const char* file, int line) {
 }
 
 constexpr int kLanes = 128, kColumns = 512;
+// The height of the loads and stores that are modelled.
+constexpr int kAccessLanes = 16;
 // Hazards are tracked for runs of this many columns, one to each bit of a mask.
 constexpr int kRunColumns = 8, kRuns = kColumns / kRunColumns;
 constexpr int kMaxWarps = 16, kMaxLoads = 16, kMaxQueued = 1024, kTrackedMbarriers = 256;
@@ -30,11 +32,11 @@ constexpr uint32_t kNan = 0xffffffff;
 
 // An MMA or a commit that has been issued. MMAs are numbered from 1, in that order.
 struct Queued {
-  bool is_commit, accumulates;
+  bool is_commit, accumulates, is_ws, a_in_tmem;
   int number;  // of the MMA, or of the last one before the commit
   int element_bytes;
   uint32_t d, instruction, checksum, mbarrier, ranks;
-  uint64_t a, b;
+  uint64_t a, b;  // descriptors, or for A an address in tensor memory
 };
 
 struct Load {
@@ -43,11 +45,20 @@ struct Load {
   int count;
 };
 
+// Each warp numbers its stores to tensor memory from 1.
+struct Store {
+  int warp, number;
+};
+
 struct WarpState {
   int seen;          // the last MMA that a barrier has told it is complete
   int ordered;       // the same, as of its last fence
   uint64_t reading;  // the runs that it has loaded since its last fence
   int loads;         // those it has not waited for
+  int stores, awaited_stores, fenced_stores;
+  // Of each warp: the last store that a barrier has told this one of, and that as of its last fence.
+  int stores_seen[kMaxWarps], stores_ordered[kMaxWarps];
+  bool lacks_proxy_fence;  // since it last waited for a cp.async
   int failed_polls, idle_polls, last_progress;
 };
 
@@ -61,8 +72,11 @@ struct Flags {
   bool stopped_allocating;
   int landing_parity;
   int progress;
-  int last_write[kRuns];
+  int last_write[kRuns], last_read[kRuns];  // by an MMA
+  Store last_store[kRuns][kLanes / kAccessLanes];
   int announced[kTrackedMbarriers];  // the last MMA whose commit arrived on each barrier
+  int announced_stores[kTrackedMbarriers][kMaxWarps];
+  bool follows_cp_async[kTrackedMbarriers];
   WarpState warps[kMaxWarps];
 };
 
@@ -93,7 +107,8 @@ JG_DEVICE Cta& cta(int rank = cluster_ctarank()) {
   return ctas[blockIdx.x - cluster_ctarank() + rank];
 }
 JG_DEVICE volatile Flags& flags(int rank = cluster_ctarank()) { return cta(rank).flags; }
-JG_DEVICE volatile WarpState& this_warp() { return flags().warps[threadIdx.x / kWarpSize]; }
+JG_DEVICE int warp_number() { return threadIdx.x / kWarpSize; }
+JG_DEVICE volatile WarpState& this_warp() { return flags().warps[warp_number()]; }
 JG_DEVICE void note_progress() { atomicAdd(&cta(0).flags.progress, 1); }
 
 // The first of the CTAs that this one's instructions act on.

@@ -8,7 +8,7 @@
 
 namespace model {
 
-// Each CTA of the group supplies its own 128 rows of A, and its share of the rows of B.
+// Each CTA of the group supplies its own rows of A, and its share of the rows of B.
 JG_DEVICE Operand operand_of(const Queued& mma, bool of_b, int member) {
   const Instruction instruction = {mma.instruction};
   return {{of_b ? mma.b : mma.a, instruction.k_major(of_b), mma.element_bytes},
@@ -20,7 +20,7 @@ JG_DEVICE Operand operand_of(const Queued& mma, bool of_b, int member) {
 JG_DEVICE uint32_t checksum_of(const Queued& mma, int first, int step) {
   uint32_t sum = 0;
   for (int i = 0; i < 2 * flags().group; ++i) {
-    sum += operand_of(mma, i % 2, i / 2).checksum(first, step);
+    if (i % 2 || !mma.a_in_tmem) sum += operand_of(mma, i % 2, i / 2).checksum(first, step);
   }
   return sum;
 }
@@ -43,21 +43,50 @@ JG_DEVICE void check_descriptors(const Queued& mma, int group) {
   MODEL_REQUIRE(instruction.format(false) == instruction.format(true) &&
                     instruction.format(false) < mma.element_bytes,
                 "only float16, bfloat16 and e4m3 operands are modelled");
-  MODEL_REQUIRE(instruction.m() == kLanes * group && cell_at(mma.d).lane == 0,
-                "only MMAs that fill all 128 lanes are modelled");
-  MODEL_REQUIRE(instruction.n() > 0 && instruction.n() <= 256 && instruction.n() % (8 * group) == 0,
-                "no MMA has this N");
-  MODEL_REQUIRE(Matrix{mma.a}.is_valid() && Matrix{mma.b}.is_valid(),
+  const int m = instruction.m(), n = instruction.n();
+  MODEL_REQUIRE(cell_at(mma.d).lane == 0, "an MMA that fills all 128 lanes starts at lane 0");
+  if (mma.is_ws) {
+    MODEL_REQUIRE(group == 1 && (m == 32 || m == 64 || m == 128) && (n == 64 || n == 128 || n == 256),
+                  "no .ws MMA has this shape");
+  } else {
+    MODEL_REQUIRE(m == kLanes * group, "without .ws, only MMAs of 128 rows in each CTA are modelled");
+    MODEL_REQUIRE(n > 0 && n <= 256 && n % (8 * group) == 0, "no MMA has this N");
+  }
+  MODEL_REQUIRE((mma.a_in_tmem || Matrix{mma.a}.is_valid()) && Matrix{mma.b}.is_valid(),
                 "a matrix descriptor is malformed");
+}
+
+// One MMA's share of A is one run of columns.
+JG_DEVICE void start_reading_tmem(const Queued& mma, int group) {
+  const Instruction instruction = {mma.instruction};
+  const Cell corner = cell_at(mma.a);
+  MODEL_REQUIRE(group == 1 && instruction.m() == kLanes && corner.lane == 0,
+                "only an A that fills one CTA's 128 lanes is modelled in tensor memory");
+  MODEL_REQUIRE(instruction.k_major(false), "an A in tensor memory cannot be transposed");
+  MODEL_REQUIRE(flags().allocated & runs_of(corner.column, kRunColumns),
+                "an MMA reads unallocated columns");
+  const int run = corner.column / kRunColumns;
+  for (const volatile Store& store : flags().last_store[run]) {
+    const int warp = store.warp, number = store.number;
+    MODEL_REQUIRE(number > 0 && number <= this_warp().stores_seen[warp],
+                  "an MMA comes before its A is known to be stored");
+    MODEL_REQUIRE(number <= this_warp().stores_ordered[warp],
+                  "an MMA follows its A's barrier with no fence");
+  }
+  flags().last_read[run] = mma.number;
 }
 
 MODEL_FUNCTION void issue_mma(int group, Queued mma) {
   use_group(group);
   check_descriptors(mma, group);
-  const int column = cell_at(mma.d).column, n = Instruction{mma.instruction}.n();
-  const uint64_t runs = runs_of(column, n);
+  MODEL_REQUIRE(!this_warp().lacks_proxy_fence, "an MMA follows cp.async with no proxy fence");
+  const Instruction instruction = {mma.instruction};
+  const int column = cell_at(mma.d).column;
+  const int columns = instruction.n() * (instruction.m() / group) / kLanes;
+  const uint64_t runs = runs_of(column, columns);
   mma.number = flags().issued + 1;
   flags().issued = mma.number;
+  if (mma.a_in_tmem) start_reading_tmem(mma, group);
   for (int member = 0; member < group; ++member) {
     volatile Flags& target = flags(first_of_group() + member);
     MODEL_REQUIRE((target.allocated & runs) == runs, "an MMA writes unallocated columns");
@@ -65,7 +94,7 @@ MODEL_FUNCTION void issue_mma(int group, Queued mma) {
     for (int warp = 0; warp < kMaxWarps; ++warp) reading |= target.warps[warp].reading;
     MODEL_REQUIRE(!(reading & runs), "an MMA overwrites columns that a warp has not let go of");
     MODEL_REQUIRE(!(target.released & runs), "an MMA follows loads with no wait and fence");
-    for (int i = 0; i < n; i += kRunColumns) {
+    for (int i = 0; i < columns; i += kRunColumns) {
       target.last_write[(column + i) / kRunColumns] = mma.number;
     }
   }
@@ -79,13 +108,16 @@ MODEL_FUNCTION void issue_commit(int group, uint32_t mbarrier, uint32_t ranks) {
   enqueue({.is_commit = true, .number = flags().issued, .mbarrier = mbarrier, .ranks = ranks});
 }
 
-// Row i of A goes to lane i, and row j of B to column j.
-MODEL_FUNCTION void multiply(float (*cells)[kLanes], int n, int first_k, bool accumulates) {
+// D is m x n. Each thread takes four lanes' worth of it.
+MODEL_FUNCTION void multiply(float (*cells)[kLanes], int m, int n, int first_k, bool accumulates) {
   const Cta& own = cta();
-  for (int lane = lane_index(); lane < kLanes; lane += kWarpSize) {
+  const int share = n * m / kLanes;
+  for (int index = lane_index(); index < kLanes; index += kWarpSize) {
+    const int row = index % m, begin = index / m * share;
     float4 a[4];
-    for (int i = 0; i < 4; ++i) a[i] = reinterpret_cast<const float4*>(own.a[lane] + first_k)[i];
-    for (int first = 0; first < n; first += 8) {
+    for (int i = 0; i < 4; ++i) a[i] = reinterpret_cast<const float4*>(own.a[row] + first_k)[i];
+    for (int first = begin; first < begin + share; first += 8) {
+      const Cell cell = accumulator_cell(m, n, row, first);
       float sums[8] = {};
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
@@ -96,8 +128,8 @@ MODEL_FUNCTION void multiply(float (*cells)[kLanes], int n, int first_k, bool ac
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         // Unlike a load and a store, these leave the one warp nothing to wait for.
-        accumulates ? atomicAdd(&cells[first + j][lane], sums[j])
-                    : atomicExch(&cells[first + j][lane], sums[j]);
+        accumulates ? atomicAdd(&cells[cell.column + j][cell.lane], sums[j])
+                    : atomicExch(&cells[cell.column + j][cell.lane], sums[j]);
       }
     }
   }
@@ -114,10 +146,10 @@ JG_DEVICE void complete_mma(const Queued& mma) {
   }
   for (int member = 0; member < group; ++member) {
     const Operand a = operand_of(mma, false, member);
-    a.decode(cta().a);
+    mma.a_in_tmem ? decode_from_tmem(cta().a, cell_at(mma.a).column, a.format) : a.decode(cta().a);
     __syncwarp();
     for (int k = 0; k < a.mma_k(); k += 16) {
-      multiply(cta(a.rank).cells + cell_at(mma.d).column, n, k, mma.accumulates || k > 0);
+      multiply(cta(a.rank).cells + cell_at(mma.d).column, a.rows, n, k, mma.accumulates || k > 0);
     }
     __syncwarp();
   }
@@ -174,10 +206,15 @@ MODEL_FUNCTION bool poll(uint32_t mbarrier, int parity) {
   __syncwarp();
   const bool ended = __all_sync(kAllLanes, phase_has_ended(mbarrier, parity));
   volatile WarpState& warp = this_warp();
+  if (ended && lane_index() < kMaxWarps) {
+    const int told = flags().announced_stores[mbarrier_index(mbarrier)][lane_index()];
+    if (told > 0) warp.stores_seen[lane_index()] = jax_gemm::max(warp.stores_seen[lane_index()], told);
+  }
   int failed_polls = 0;
   if (lane_index() == 0) {
     if (ended) {
       warp.seen = jax_gemm::max(warp.seen, flags().announced[mbarrier_index(mbarrier)]);
+      if (flags().follows_cp_async[mbarrier_index(mbarrier)]) warp.lacks_proxy_fence = true;
       note_progress();
     } else {
       const int progress = flags(0).progress;

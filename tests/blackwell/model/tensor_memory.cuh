@@ -1,4 +1,4 @@
-// Allocation, loads and fences. Whole warps call all of these, and lane 0 updates the state.
+// Allocation, loads, stores and fences. Whole warps call all of these, and lane 0 updates the state.
 #pragma once
 
 #include "model/tensor_cores.cuh"
@@ -41,7 +41,7 @@ MODEL_FUNCTION void deallocate(int group, uint32_t address, int count) {
     const uint64_t runs = runs_of(address, count);
     MODEL_REQUIRE((own.allocated & runs) == runs, "the freed columns were not allocated");
     for (int run = 0; run < kRuns; ++run) {
-      MODEL_REQUIRE(!(runs >> run & 1) || own.last_write[run] <= own.completed,
+      MODEL_REQUIRE(!(runs >> run & 1) || jax_gemm::max(own.last_write[run], own.last_read[run]) <= own.completed,
                     "columns are freed under an MMA");
     }
     for (int warp = 0; warp < kMaxWarps; ++warp) {
@@ -52,6 +52,15 @@ MODEL_FUNCTION void deallocate(int group, uint32_t address, int count) {
   __syncwarp();
 }
 
+// The runs that a load or a store touches.
+JG_DEVICE uint64_t accessed_runs(Cell corner, int columns) {
+  const uint64_t runs = runs_of(corner.column, columns);
+  MODEL_REQUIRE(corner.lane % kAccessLanes == 0 && corner.lane / 32 == warp_number() % 4,
+                "a warp can access only its own lanes");
+  MODEL_REQUIRE((flags().allocated & runs) == runs, "a warp accesses unallocated columns");
+  return runs;
+}
+
 // The registers hold NaN until the warp waits.
 MODEL_FUNCTION void start_load(float* registers, uint32_t address, int count) {
   require_whole_warp(address);
@@ -59,10 +68,7 @@ MODEL_FUNCTION void start_load(float* registers, uint32_t address, int count) {
   const int earlier = uniform(warp.loads);
   if (lane_index() == 0) {
     const Cell corner = cell_at(address);
-    const uint64_t runs = runs_of(corner.column, count * 2);
-    MODEL_REQUIRE(corner.lane % 16 == 0 && corner.lane / 32 == threadIdx.x / kWarpSize % 4,
-                  "a warp reads only its own lanes");
-    MODEL_REQUIRE((flags().allocated & runs) == runs, "a load reads unallocated columns");
+    const uint64_t runs = accessed_runs(corner, count * 2);
     MODEL_REQUIRE(earlier < kMaxLoads, "loads are never waited for");
     for (int i = 0; i < count * 2; i += kRunColumns) {
       const int writer = flags().last_write[(corner.column + i) / kRunColumns];
@@ -94,12 +100,46 @@ MODEL_FUNCTION void finish_loads() {
   __syncwarp();
 }
 
+// The values land as early as they can. The rules keep an MMA from counting on that.
+MODEL_FUNCTION void start_store(uint32_t address, uint4 fragment) {
+  require_whole_warp(address);
+  const Cell corner = cell_at(address);
+  if (lane_index() == 0) {
+    volatile WarpState& warp = this_warp();
+    accessed_runs(corner, kRunColumns);
+    const int run = corner.column / kRunColumns, reader = flags().last_read[run];
+    MODEL_REQUIRE(reader <= warp.seen, "a store overwrites an A that an MMA may still be reading");
+    MODEL_REQUIRE(reader <= warp.ordered, "a store follows its barrier with no fence");
+    const int number = warp.stores + 1;
+    volatile Store& store = flags().last_store[run][corner.lane / kAccessLanes];
+    store.warp = warp_number(), store.number = number, warp.stores = number;
+  }
+  __syncwarp();
+  const uint32_t registers[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Cell cell = stored_cell(lane_index(), i);
+    __stcg(&cta().cells[corner.column + cell.column][corner.lane + cell.lane],
+           __uint_as_float(registers[i]));
+  }
+}
+
+MODEL_FUNCTION void finish_stores() {
+  __threadfence();
+  __syncwarp();
+  if (lane_index() == 0) this_warp().awaited_stores = this_warp().stores;
+  __syncwarp();
+}
+
 MODEL_FUNCTION void fence_before_sync() {
-  // A warp that CTAs on anything but an mbarrier could not complete its MMAs.
+  // A warp that blocks on anything but an mbarrier could not complete its MMAs.
   complete_committed();
   if (lane_index() == 0) {
     volatile WarpState& warp = this_warp();
     MODEL_REQUIRE(warp.loads == 0, "a warp lets go of columns before it has waited for its loads");
+    MODEL_REQUIRE(warp.awaited_stores == warp.stores,
+                  "a warp passes on columns before it has waited for its stores");
+    warp.fenced_stores = warp.stores;
     atomicOr(&cta().flags.released, warp.reading);
     warp.reading = 0;
   }
@@ -110,6 +150,9 @@ MODEL_FUNCTION void fence_before_sync() {
 MODEL_FUNCTION void fence_after_sync() {
   __syncwarp();
   const bool issues = is_issuing_warp();
+  if (lane_index() < kMaxWarps) {
+    this_warp().stores_ordered[lane_index()] = this_warp().stores_seen[lane_index()];
+  }
   if (lane_index() == 0) {
     this_warp().ordered = this_warp().seen;
     for (int member = 0; issues && member < flags().group; ++member) {
