@@ -66,7 +66,7 @@ FAMILIES = {
     "fp8-halves-gather": _family((128, 256, 128), jobs.pair_of_halves, gathered=True, **_FP8),
     "fp8-wgrad": _family((128, 128, 128), jobs.fp8_wgrad, cluster=(2, 1)),
     "fp8-quantizing": _family((128, 256, 128), jobs.quantizing, 128),
-    "fp8-quantizing-gather": _family((128, 256, 128), jobs.quantizing, 128, gathered=True),
+    "fp8-activation-gather": _family((128, 256, 128), jobs.fp8_activation),
     # Narrow tiles, on .ws.
     "ws-64-gated": _family((64, 256, 64), jobs.gated, cluster=(2, 1), layout="kn"),
     "ws-64-swapped": _family((128, 64, 64), _dense, m=200, swap_ab=True, cluster=(1, 2)),

@@ -311,12 +311,34 @@ def residual(m=1100, n=1112, k=208):
     return Job(function, (x, w, first, second), check)
 
 
-def quantizing(block, *, gathered=False):
+def quantizing(block):
     x, w = _operands((ROWS, 208), (EXPERTS, 2 * 320, 208), (128, block))
-    rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32) if gathered else None
     fusion = Fusion(
         (Result(np.dtype(float8_e4m3fn), "quantized", block),),
         trace_program(jnp.multiply, [F32, F32]),
+        gated=True,
+    )
+
+    def function(config, x, w, offsets, ids):
+        return _grouped(x, w, offsets, ids, fusion=fusion, config=config)
+
+    def check(results):
+        exact = np.multiply(*np.split(reference.grouped_gemm(x, w, OFFSETS, IDS), 2, 1))
+        amax = np.maximum.reduceat(np.abs(exact), np.arange(0, 320, block), axis=1)
+        reference.assert_close(results[1], np.maximum(amax, 1e-4) / 448, 1e-3)
+        # Three bits of mantissa round by at most 2^-4 of a value, and by 0.027 on average.
+        reference.assert_close(f64(jg.BlockScaled(*results, (1, block))), exact, 0.03)
+
+    return Job(function, (x, w, OFFSETS, IDS), check)
+
+
+def fp8_activation():
+    """An FP8 layer's first GEMM in training: it gathers, quantises and keeps the pre-activation."""
+    x, w = _operands((ROWS, 208), (EXPERTS, 2 * 320, 208), (128, 128))
+    rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32)
+    fusion = Fusion(
+        (Result(np.dtype(float8_e4m3fn), "quantized", 128), Result(BF16, "halves")),
+        trace_program(lambda gate, up: (jg.swiglu(gate, up), gate, up), [F32, F32]),
         gated=True,
     )
 
@@ -324,11 +346,10 @@ def quantizing(block, *, gathered=False):
         return _grouped(x, w, offsets, ids, x_rows=rows, fusion=fusion, config=config)
 
     def check(results):
-        picked = f64(x)[rows] if gathered else x
-        exact = np.multiply(*np.split(reference.grouped_gemm(picked, w, OFFSETS, IDS), 2, 1))
-        amax = np.maximum.reduceat(np.abs(exact), np.arange(0, 320, block), axis=1)
-        reference.assert_close(results[1], np.maximum(amax, 1e-4) / 448, 1e-3)
-        # Three bits of mantissa round by at most 2^-4 of a value, and by 0.027 on average.
-        reference.assert_close(f64(jg.BlockScaled(*results, (1, block))), exact, 0.03)
+        before = reference.grouped_gemm(f64(x)[rows], w, OFFSETS, IDS)
+        gate, up = np.split(before, 2, 1)
+        hidden = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        reference.assert_close(f64(jg.BlockScaled(*results[:2], (1, 128))), hidden, 0.03)
+        reference.assert_close(results[2], before, reference.FROM_FP8)
 
     return Job(function, (x, w, OFFSETS, IDS, rows), check)

@@ -29,8 +29,8 @@ class Sm100Kernel {
   static constexpr bool kHasScales = Traits::kScaled || Traits::kWeightOnly;
 
   // All threads start with equal registers. setmaxnreg then moves the producers' spare ones to the
-  // epilogue warps.
-  static constexpr int kProducerRegisters = Traits::kGathers ? 56 : 40;
+  // epilogue warps. Beside a fourth warpgroup, promoting and then quantising takes all there are.
+  static constexpr int kProducerRegisters = Traits::kGathers && Traits::kScaled ? 32 : 40;
   static constexpr int kEpilogueRegisters =
       consumer_registers(kProducerWarps + kGatherWarps, kProducerRegisters);
 
@@ -89,7 +89,8 @@ class Sm100Kernel {
       run_epilogue(p, smem);
     }
     sync_cluster();
-    if (warp == kMmaWarp) smem.accumulators.free();
+    // Keeping `warp` until now would cost the epilogue a register.
+    if (warp_index() == kMmaWarp) smem.accumulators.free();
   }
 
  private:
