@@ -82,7 +82,8 @@ void accumulator() {
 
 // Where four MMAs in a row find A in tensor memory. CUTLASS counts in elements, two to a cell.
 void operand() {
-  using Mma = SM100_MMA_F16BF16_TS<bfloat16_t, bfloat16_t, float, 128, 64, UMMA::Major::K, UMMA::Major::K>;
+  using Mma =
+      SM100_MMA_F16BF16_TS<bfloat16_t, bfloat16_t, float, 128, 64, UMMA::Major::K, UMMA::Major::K>;
   const auto halves = MMA_Traits<Mma>::FrgTypeA::make(Shape<Shape<_128, _16>, _1, _4>{}).layout();
   for (int i = 0; i < 128 * 64; i += 37) {
     const int row = i / 64, k = i % 64;

@@ -68,7 +68,10 @@ FAULTS = {
         "a load follows its barrier with no fence",
     ),
     "other-warps-lanes": Fault(
-        "sm100/traits.cuh", "warp % kBlockQuarters * 2 + warp / 4 % 2", "warp % 4", "only its own lanes"
+        "sm100/traits.cuh",
+        "warp % kBlockQuarters * 2 + warp / 4 % 2",
+        "warp % 4",
+        "only its own lanes",
     ),
     "pair-signals-own-cta": Fault(
         "sm100/pair_loader.cuh",
@@ -80,23 +83,33 @@ FAULTS = {
     "missing-proxy-fence": Fault(
         _ISSUER, "ptx::fence_async_proxy();", "{}", "no proxy fence", family="gather"
     ),
-    "ws-dropped": Fault(
-        _ISSUER, "Traits::kWs>", "false>", "without .ws, only", family="ws-32-fp8"
-    ),
+    "ws-dropped": Fault(_ISSUER, "Traits::kWs>", "false>", "without .ws, only", family="ws-32-fp8"),
     "ws-narrowed": Fault(
-        "sm100/traits.cuh", " && !kWs ? round_up", " ? round_up", "no .ws MMA", family="ws-64-swapped"
+        "sm100/traits.cuh",
+        " && !kWs ? round_up",
+        " ? round_up",
+        "no .ws MMA",
+        family="ws-64-swapped",
     ),
     "transposed-a": Fault(
         _ISSUER, "A::kKMajor || Traits::kWeightOnly", "false", "cannot be transposed", family="int4"
     ),
     "store-to-other-lanes": Fault(
-        _DECODER, "Traits::first_lane()", "Traits::first_lane() ^ 32", "its own lanes", family="int4"
+        _DECODER,
+        "Traits::first_lane()",
+        "Traits::first_lane() ^ 32",
+        "its own lanes",
+        family="int4",
     ),
     "stores-not-awaited": Fault(
         _DECODER, "ptx::tcgen05_wait_for_stores();", "", "waited for its stores", family="int4"
     ),
     "last-quarter-not-awaited": Fault(
-        _ISSUER, "decoded_state_, k / kRunK", "decoded_state_, 0", "known to be stored", family="int4"
+        _ISSUER,
+        "decoded_state_, k / kRunK",
+        "decoded_state_, 0",
+        "known to be stored",
+        family="int4",
     ),
     "mma-not-fenced": Fault(
         _ISSUER, "ptx::tcgen05_fence_after_sync();", "", "A's barrier with no fence", family="int4"
@@ -105,7 +118,11 @@ FAULTS = {
         _DECODER, "decoded_.producer_acquire(state_);", "", "may still be reading", family="int4"
     ),
     "store-not-fenced": Fault(
-        _DECODER, "ptx::tcgen05_fence_after_sync();", "", "a store follows its barrier", family="int4"
+        _DECODER,
+        "ptx::tcgen05_fence_after_sync();",
+        "",
+        "a store follows its barrier",
+        family="int4",
     ),
 }
 

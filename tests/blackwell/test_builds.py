@@ -1,6 +1,7 @@
 """Each kind of `sm100` kernel compiles for a B200, into the instructions meant."""
 
 import functools
+import re
 import sys
 
 import jax
@@ -21,6 +22,13 @@ INSTRUCTIONS = {
     "dense-pair": {"UTCHMMA.2CTA", "UTCBAR.2CTA", "UTCATOMSWS.2CTA"},
     "fp8-64": {"UTCQMMA", "UTCBAR", "UTCATOMSWS"},
     "fp8": {"UTCQMMA.2CTA", "UTCBAR.2CTA", "UTCATOMSWS.2CTA"},
+}
+# The MMA's form is in its suffix and its first operand, which is A.
+FORMS = {
+    "dense": {"UTCHMMA gdesc"},
+    "ws-64-swapped": {"UTCHMMA.WS gdesc"},
+    "ws-32-fp8": {"UTCQMMA.WS gdesc"},
+    "int4": {"STTM.16dp128bit.x2 tmem", "UTCHMMA tmem"},
 }
 
 
@@ -43,13 +51,19 @@ def test_gemm(name, arch):
     assert f"Used {128 if 'gather' in name else 168} registers" in kernel.log
     if name in INSTRUCTIONS:
         assert INSTRUCTIONS[name] | {"LDTM", "UTMALDG"} <= kernel.instructions()
+    if name in FORMS:
+        assert set(re.findall(r"(?:UTC.MMA|STTM)\S* \w+", kernel.listing())) == FORMS[name]
 
 
-def test_the_model_compiles_and_every_fault_has_its_place():
+def test_every_fault_has_its_place():
     """So that a change to the kernels shows up here, before anyone has an H100."""
     for fault in FAULTS.values():
         fault.plant(extension.headers())
-    family = FAMILIES["dense-pair"]
+
+
+@pytest.mark.parametrize("name", ["dense-pair", "int4"])
+def test_the_model_compiles(name):
+    family = FAMILIES[name]
     job = family.make_job()
     with modelled_b200() as modelled:
         traced = jax.jit(functools.partial(job.function, family.config)).trace(*job.arguments)

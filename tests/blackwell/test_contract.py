@@ -3,8 +3,12 @@
 import functools
 import importlib
 import inspect
+import re
 
 import pytest
+from moe import layers
+from quantized.test_moe import inputs as quantized_layer
+from support.running import lower_for_cuda
 
 import jax_gemm as jg
 from blackwell.modelling import modelled_b200, needs_hopper
@@ -58,6 +62,20 @@ def test_what_jax_gemm_check_runs(name):
         outcome = command.measure(cases.all_cases("sm100")[name], 307, SM100)
     assert outcome.mainloops == ["sm100"]
     assert outcome.error <= outcome.bound
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("format", "pair"),
+    [("mxfp4", False), pytest.param("int4 with zeros", True, marks=pytest.mark.long)],
+)
+def test_a_4_bit_layer_and_its_gradients_run_wholly_on_sm100(format, pair):
+    arrays = quantized_layer(format, pair=pair, biases=True)
+    with modelled_b200():
+        step = layers.with_gradients(config=SM100)
+        text = lower_for_cuda(step, arrays, layers.cotangent_for(arrays["x"]))
+        layers.check(arrays, config=SM100)
+    assert set(re.findall(r'name = "jax_gemm_(mma|sm90|sm100)_', text)) == {"sm100"}
 
 
 @needs_hopper

@@ -112,3 +112,13 @@ def test_sm100_serves_gradients_and_a_whole_step_of_a_layer(fp8):
     shapes = (512, 512), (2, 512, 512)
     assert mainloops(gradients(grouped), *shapes, config=SM100) == ["sm100", "sm100"]
     assert set(mainloops(gradients(layer), *shapes, config=SM100)) == {"sm100"}
+
+
+def test_sm100_serves_a_4_bit_layer_and_its_gradient():
+    def layer(x, w, config):
+        ids, weights = jnp.zeros((512, 2), jnp.int32), jnp.ones((512, 2))
+        w = jg.quantize_weight(w, "nvfp4")
+        return jg.moe(x, (w, w), w, ids, weights, config=config).sum()
+
+    step = jax.value_and_grad(layer)
+    assert mainloops(step, (512, 512), (2, 512, 512), config=SM100) == ["sm100"] * 4

@@ -24,12 +24,16 @@ def test_is_right_on_the_model(family):
     check_on_model(family.make_job(), family.config)
 
 
-def random_config(rng):
+def random_config(rng, known):
+    """Some jobs allow few tiles, so one time in ten it keeps that of a known config."""
     swap_ab = rng.choice((False, True))
-    mma_shape = rng.choice((128, 128, 256)), rng.choice((*range(16, 257, 16), 128, 128, 256))
+    a, b = rng.choice((32, 64, 128, 128, 256)), rng.choice((*range(16, 257, 16), 64, 128, 128, 256))
+    tile = (*((b, a) if swap_ab else (a, b)), rng.choice((64, 128, 256)))
+    if rng.random() < 0.1:
+        tile, swap_ab = known.tile, known.swap_ab
     return jg.Config(
         backend="sm100",
-        tile=(*mma_shape[:: -1 if swap_ab else 1], rng.choice((64, 128, 256))),
+        tile=tile,
         swap_ab=swap_ab,
         cluster=(rng.choice((1, 1, 2, 2, 3, 4, 6)), rng.choice((1, 1, 2, 2, 3, 4))),
         stages=rng.choice((None, 2, 3)),
@@ -44,7 +48,7 @@ def random_config(rng):
 def test_any_tuning_that_the_planner_accepts_is_right(name, attempt, seed):
     job, rng = FAMILIES[name].make_job(), random.Random(f"{name} {attempt} {seed}")
     for _ in range(1000):
-        config = random_config(rng)
+        config = random_config(rng, FAMILIES[name].config)
         try:
             check_on_model(job, config)
         except ValueError as error:

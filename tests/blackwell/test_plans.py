@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 from jax_gemm import Config
 from jax_gemm._src.core import target
+from jax_gemm._src.core.formats import Format
 from jax_gemm._src.tuning import sm100
 from jax_gemm._src.tuning.problem import Problem
 from jax_gemm._src.tuning.select import select
@@ -16,6 +17,8 @@ from jax_gemm._src.tuning.select import select
 DENSE = Problem(kind="batched", dtype=np.dtype(bfloat16), m=4096, n=4096, k=4096)
 FP8 = {"dtype": np.dtype(float8_e4m3fn), "scale_block": (128, 128)}
 GROUPED = {"kind": "grouped", "groups": 16}
+MXFP4 = {"w_format": Format("mxfp4", (1, 32), np.dtype(np.uint8))}
+MXFP8 = {"w_format": Format("fp8", (1, 32), np.dtype(np.uint8))}
 TRANSPOSED = {"x_k_major": False, "w_k_major": False}
 KINDS = {
     "dense": {},
@@ -29,6 +32,9 @@ KINDS = {
     "fp8 wgrad": FP8 | {"kind": "grouped_wgrad", "groups": 16, "scale_block": (1, 128)},
     "fp8 gated": FP8 | {"gated": True},
     "fp8 quantizing": FP8 | GROUPED | {"gated": True, "row_block": 128},
+    "mxfp4 gated": MXFP4 | GROUPED | {"gated": True, "gathered": "x"},
+    "mxfp4 dgrad": MXFP4 | GROUPED | {"w_k_major": False, "row_block": 16},
+    "mxfp8 gated": MXFP8 | {"gated": True},
 }
 
 
@@ -44,8 +50,13 @@ def test_every_problem_has_a_plan(kind):
 
 
 def test_large_gemms_get_pairs_and_few_rows_are_swapped():
-    assert sm100.is_paired(choose())
+    assert sm100.is_paired(choose(), DENSE)
     assert choose(dataclasses.replace(DENSE, m=64, **GROUPED)).swap_ab
+
+
+def test_narrow_tiles_are_for_gemms_that_would_leave_sms_idle():
+    assert sm100.is_narrow(choose(dataclasses.replace(DENSE, m=16)))
+    assert not sm100.is_narrow(choose(dataclasses.replace(DENSE, m=16, n=16384)))
 
 
 def test_forced_choices_are_kept():
@@ -57,8 +68,9 @@ def test_forced_choices_are_kept():
     ("choices", "message"),
     [
         ({"split_k": 2}, "does not split K"),
-        ({"tile": (64, 64, 64)}, "tile m is 128 or 256"),
-        ({"tile": (256, 256, 64)}, "fit in tensor memory"),
+        ({"tile": (96, 192, 64)}, "tile m is 32, 64, 128 or 256"),
+        ({"tile": (64, 192, 64)}, "tile n is 64, 128 or 256"),
+        ({"tile": (256, 256, 64)}, "fit in half of tensor memory"),
         ({"tile": (128, 128, 48)}, r"multiple of \(\d+, \d+, 64\)"),
         ({"tile": (128, 256, 64), "stages": 8}, "shared memory"),
         ({"tile": (128, 192, 64), "cluster": (2, 1)}, "a pair halves tile n"),
@@ -68,3 +80,12 @@ def test_forced_choices_are_kept():
 def test_a_choice_that_cannot_serve_says_why(choices, message):
     with pytest.raises(ValueError, match=message):
         choose(dataclasses.replace(DENSE, w_k_major=False), **choices)
+
+
+@pytest.mark.parametrize(
+    ("tile", "message"),
+    [((64, 64, 64), "tile n is 128 or 256"), ((128, 256, 256), "two decoded stages must fit")],
+)
+def test_a_tile_that_cannot_hold_a_decoded_weight_says_why(tile, message):
+    with pytest.raises(ValueError, match=message):
+        choose(dataclasses.replace(DENSE, **MXFP4), tile=tile)

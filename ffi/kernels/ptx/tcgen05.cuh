@@ -27,10 +27,10 @@ JG_DEVICE void tcgen05_free(uint32_t address, int columns) {
                : "memory");
 }
 
-#define JG_MMA(form, a_text, a_operand)                                                         \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma" form " [%0], " a_text         \
-               ", %2, %3, p;}" ::"r"(d),                                                        \
-               a_operand, "l"(b), "r"(instruction), "r"(int(accumulate)), "n"(kCtaGroup)        \
+#define JG_MMA(form, a_text, a_operand)                                                  \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma" form " [%0], " a_text  \
+               ", %2, %3, p;}" ::"r"(d),                                                 \
+               a_operand, "l"(b), "r"(instruction), "r"(int(accumulate)), "n"(kCtaGroup) \
                : "memory")
 
 // Starts d = a * b (+ d, if `accumulate`). One thread issues it for the CTA, or for the pair.

@@ -31,7 +31,8 @@ struct Sm100Traits : Base {
   // A pair's ranks differ in their last bit, and ranks count along M first.
   static constexpr int kClusterA = Base::kSwapAB ? Base::kClusterN : Base::kClusterM;
   static constexpr int kClusterB = Base::kClusterSize / kClusterA;
-  static constexpr bool kPaired = kMayPair && kClusterA % 2 == 0 && (!Base::kSwapAB || kClusterB == 1);
+  static constexpr bool kPaired =
+      kMayPair && kClusterA % 2 == 0 && (!Base::kSwapAB || kClusterB == 1);
   static constexpr int kCtaGroup = kPaired ? 2 : 1;
 
   // One CTA's part of B. If B is gated, a pair's halves are gate and up.
@@ -47,15 +48,17 @@ struct Sm100Traits : Base {
   // Warps that decode w start no tile before they have loaded the last, so they need only one.
   static constexpr int kSlabColumns = round_up(B::kMN / Base::kWarpLayoutB, 32);
   static constexpr int kStageColumns = kSlabs * kSlabColumns;
-  static constexpr int kAccumulatorStages = Base::kWeightOnly                                   ? 1
-                                            : Base::kScaled && 4 * kStageColumns <= ptx::kTmemColumns ? 4
-                                                                                                : 2;
+  static constexpr int kAccumulatorStages =
+      Base::kWeightOnly                                         ? 1
+      : Base::kScaled && 4 * kStageColumns <= ptx::kTmemColumns ? 4
+                                                                : 2;
   static constexpr int kAccumulatorColumns = kAccumulatorStages * kStageColumns;
 
   // A weight-only GEMM's decoded stages of A follow the accumulators.
   static constexpr int kDecodedColumns = Base::kWeightOnly ? kSlabs * Base::kTileK / 2 : 0;
   static constexpr int kDecodedStages =
-      Base::kWeightOnly ? clamp((ptx::kTmemColumns - kAccumulatorColumns) / kDecodedColumns, 2, 4) : 1;
+      Base::kWeightOnly ? clamp((ptx::kTmemColumns - kAccumulatorColumns) / kDecodedColumns, 2, 4)
+                        : 1;
 
   static constexpr int kAllocatedColumns = [] {
     int power = 32;
@@ -70,7 +73,8 @@ struct Sm100Traits : Base {
   static_assert(Base::kSplitK == 1 && !Base::kDynamicScheduler && !Base::kGateUpExchange);
   static_assert(!(kWs && Base::kWeightOnly), ".ws would need a copy of A for each block of lanes");
   static_assert(!kWs || Base::kStagingBuffers == 0 ||
-                    (Base::kMmaRows == kSubtileSize && Base::kPartFragmentsB * 8 % kSubtileSize == 0),
+                    (Base::kMmaRows == kSubtileSize &&
+                     Base::kPartFragmentsB * 8 % kSubtileSize == 0),
                 "a TMA store of part of a subtile would overwrite another block's results");
   static_assert(!(kPaired && Base::kGathers), "cp.async cannot arrive on the leader's mbarrier");
 

@@ -40,9 +40,9 @@ _DECODED_PER_CYCLE = 48
 
 def rank(plans: Sequence[Plan], problem: Problem, target: Target) -> list[Plan]:
     def key(plan: Plan) -> tuple[float, ...]:
-        """Ties go to a small cluster, a small tile, enough stages, and then long ones."""
-        m, n, k = plan.tile
-        return _cycles(plan, problem, target), plan.cluster_size, m * n, -min(plan.stages, 4), -k
+        """Two stages cannot hide a load. Ties go to small clusters and tiles, then long stages."""
+        (m, n, k), cycles = plan.tile, _cycles(plan, problem, target)
+        return plan.stages < 3, cycles, plan.cluster_size, m * n, -min(plan.stages, 4), -k
 
     return sorted(plans, key=key)
 

@@ -56,7 +56,8 @@ struct WarpState {
   uint64_t reading;  // the runs that it has loaded since its last fence
   int loads;         // those it has not waited for
   int stores, awaited_stores, fenced_stores;
-  // Of each warp: the last store that a barrier has told this one of, and that as of its last fence.
+  // Of each warp: the last store that a barrier has told this one of, and that as of its last
+  // fence.
   int stores_seen[kMaxWarps], stores_ordered[kMaxWarps];
   bool lacks_proxy_fence;  // since it last waited for a cp.async
   int failed_polls, idle_polls, last_progress;

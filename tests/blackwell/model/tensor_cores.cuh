@@ -46,10 +46,12 @@ JG_DEVICE void check_descriptors(const Queued& mma, int group) {
   const int m = instruction.m(), n = instruction.n();
   MODEL_REQUIRE(cell_at(mma.d).lane == 0, "an MMA that fills all 128 lanes starts at lane 0");
   if (mma.is_ws) {
-    MODEL_REQUIRE(group == 1 && (m == 32 || m == 64 || m == 128) && (n == 64 || n == 128 || n == 256),
-                  "no .ws MMA has this shape");
+    MODEL_REQUIRE(
+        group == 1 && (m == 32 || m == 64 || m == 128) && (n == 64 || n == 128 || n == 256),
+        "no .ws MMA has this shape");
   } else {
-    MODEL_REQUIRE(m == kLanes * group, "without .ws, only MMAs of 128 rows in each CTA are modelled");
+    MODEL_REQUIRE(m == kLanes * group,
+                  "without .ws, only MMAs of 128 rows in each CTA are modelled");
     MODEL_REQUIRE(n > 0 && n <= 256 && n % (8 * group) == 0, "no MMA has this N");
   }
   MODEL_REQUIRE((mma.a_in_tmem || Matrix{mma.a}.is_valid()) && Matrix{mma.b}.is_valid(),
@@ -208,7 +210,8 @@ MODEL_FUNCTION bool poll(uint32_t mbarrier, int parity) {
   volatile WarpState& warp = this_warp();
   if (ended && lane_index() < kMaxWarps) {
     const int told = flags().announced_stores[mbarrier_index(mbarrier)][lane_index()];
-    if (told > 0) warp.stores_seen[lane_index()] = jax_gemm::max(warp.stores_seen[lane_index()], told);
+    if (told > 0)
+      warp.stores_seen[lane_index()] = jax_gemm::max(warp.stores_seen[lane_index()], told);
   }
   int failed_polls = 0;
   if (lane_index() == 0) {

@@ -1,4 +1,5 @@
-// Allocation, loads, stores and fences. Whole warps call all of these, and lane 0 updates the state.
+// Allocation, loads, stores and fences. Whole warps call all of these, and lane 0 updates the
+// state.
 #pragma once
 
 #include "model/tensor_cores.cuh"
@@ -41,7 +42,8 @@ MODEL_FUNCTION void deallocate(int group, uint32_t address, int count) {
     const uint64_t runs = runs_of(address, count);
     MODEL_REQUIRE((own.allocated & runs) == runs, "the freed columns were not allocated");
     for (int run = 0; run < kRuns; ++run) {
-      MODEL_REQUIRE(!(runs >> run & 1) || jax_gemm::max(own.last_write[run], own.last_read[run]) <= own.completed,
+      MODEL_REQUIRE(!(runs >> run & 1) ||
+                        jax_gemm::max(own.last_write[run], own.last_read[run]) <= own.completed,
                     "columns are freed under an MMA");
     }
     for (int warp = 0; warp < kMaxWarps; ++warp) {

@@ -1,5 +1,5 @@
-// The copies are real, but the model notes which barriers they arrive on. Whoever waits on one needs
-// a proxy fence before an MMA. A writer's own fence would do too, but is not modelled.
+// The copies are real, but the model notes which barriers they arrive on. Whoever waits on one
+// needs a proxy fence before an MMA. A writer's own fence would do too, but is not modelled.
 #pragma once
 
 #include "hardware/ptx/cp_async.cuh"
