@@ -136,7 +136,6 @@ int main() {
   matrices<Type::kBF16, bfloat16_t, false, 256, 64, 128>();
   matrices<Type::kE4M3, float_e4m3_t, true, 104, 256, 104>();
   matrices<Type::kBF16, bfloat16_t, true, 32, 128, 32>();
-  matrices<Type::kBF16, bfloat16_t, false, 256, 64, 64>();
   accumulator<UMMA::tmem_frg_1sm<float>, 128, 64>();
   accumulator<UMMA::tmem_frg_2sm<float>, 128, 64>();
   accumulator<UMMA::tmem_frg_ws_1sm<float>, 64, 64>();

@@ -29,8 +29,12 @@ class Sm100Kernel {
   static constexpr bool kHasScales = Traits::kScaled || Traits::kWeightOnly;
 
   // All threads start with equal registers. setmaxnreg then moves the producers' spare ones to the
-  // epilogue warps. Beside a fourth warpgroup, promoting and then quantising takes all there are.
-  static constexpr int kProducerRegisters = Traits::kGathers && Traits::kScaled ? 32 : 40;
+  // epilogue warps. Beside a gathering warpgroup, an FP8 epilogue needs all that can be spared. A
+  // wgrad's gathering warps keep two stages' indices.
+  static constexpr int kProducerRegisters = !Traits::kGathers           ? 40
+                                            : Traits::kScaled           ? 32
+                                            : Traits::Gathered::kKMajor ? 40
+                                                                        : 56;
   static constexpr int kEpilogueRegisters =
       consumer_registers(kProducerWarps + kGatherWarps, kProducerRegisters);
 

@@ -1,6 +1,6 @@
 """Plans for the `sm100` mainloop. ffi/kernels/sm100/ asserts the same constraints.
 
-With no Blackwell to measure, plans are ranked by the data sheet's rates alone.
+With no Blackwell to measure, plans are ranked by estimates of its rates.
 """
 
 from __future__ import annotations
@@ -35,14 +35,17 @@ _TMEM_LANES, _TMEM_COLUMNS = 128, 512
 # For one multiprocessor, on 16-bit operands.
 _FLOPS_PER_CYCLE = 8192
 _LOADED_BYTES_PER_CYCLE = 48
+_SMEM_BYTES_PER_CYCLE = 128
+# These two are guesses.
 _DECODED_PER_CYCLE = 48
+_CYCLES_TO_PASS_A_STAGE = 64
 
 
 def rank(plans: Sequence[Plan], problem: Problem, target: Target) -> list[Plan]:
     def key(plan: Plan) -> tuple[float, ...]:
-        """Two stages cannot hide a load. Ties go to small clusters and tiles, then long stages."""
-        (m, n, k), cycles = plan.tile, _cycles(plan, problem, target)
-        return plan.stages < 3, cycles, plan.cluster_size, m * n, -min(plan.stages, 4), -k
+        """Two stages cannot hide a load. Ties go to a smaller cluster, then a smaller tile."""
+        m, n, _ = plan.tile
+        return plan.stages < 3, _cycles(plan, problem, target), plan.cluster_size, m * n
 
     return sorted(plans, key=key)
 
@@ -170,9 +173,11 @@ def _fill_smem(plan: Plan, problem: Problem, target: Target, config: Config) -> 
 
 def _cycles(plan: Plan, problem: Problem, target: Target) -> float:
     """For each element of K."""
-    (m, n, _), (cluster_m, cluster_n) = plan.tile, plan.cluster
+    (m, n, k), (cluster_m, cluster_n) = plan.tile, plan.cluster
     pieces = min(problem.groups, problem.m) if problem.kind == "grouped" else 1
     piece_rows = ceil_div(problem.m, pieces)
+    # Rows that fit one tile gain nothing from a second CTA.
+    cluster_m = min(cluster_m, ceil_div(piece_rows, m))
     row_tiles = ceil_div(piece_rows, m * cluster_m)
     rows = ceil_div(piece_rows, row_tiles * cluster_m)
     clusters = problem.batch * pieces * row_tiles * column_tiles(plan, problem)
@@ -183,8 +188,9 @@ def _cycles(plan: Plan, problem: Problem, target: Target) -> float:
     multiply = multiplied_rows * n * size / _FLOPS_PER_CYCLE
     load = (rows * size / cluster_n + n * problem.w_bytes / cluster_m) / _LOADED_BYTES_PER_CYCLE
     decode = n / _DECODED_PER_CYCLE if problem.w_format else 0
-    # A pair reads half as much of B from each CTA's shared memory.
+    # An MMA reads all of a slab of A, however few rows x has. A pair shares the reading of B.
+    a, b = (n, multiplied_rows) if plan.swap_ab else (m, n)
+    read_rows = (0 if problem.w_format else a) + b / (1 + is_paired(plan, problem))
+    read = read_rows * size / _SMEM_BYTES_PER_CYCLE
     unpaired = 1.0 if is_paired(plan, problem) else 1.05
-    # Narrow tiles pass more mbarriers for the same work, so they must win by using idle SMs.
-    narrow = 1.25 if is_narrow(plan) else 1.0
-    return waves * narrow * max(multiply * unpaired, load, decode)
+    return waves * (max(multiply * unpaired, load, decode, read) + _CYCLES_TO_PASS_A_STAGE / k)
