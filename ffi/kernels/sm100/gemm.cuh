@@ -190,7 +190,7 @@ class Sm100Kernel {
   }
 
   static JG_DEVICE void run_epilogue(const Params& p, SharedStorage& smem) {
-    const int block = Traits::lane_block();
+    const int block = uniform(Traits::lane_block());
     const WarpCoord<Traits> coord = {Traits::kWs ? 0 : block, Traits::kWs ? block : 0};
     AccumulatorReader<Traits> reader(smem.accumulators, coord);
     WeightDecoder<Traits> decoder(smem.decoded, coord, smem.accumulators.base);
