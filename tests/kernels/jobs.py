@@ -330,3 +330,26 @@ def quantizing(block):
         reference.assert_close(f64(jg.BlockScaled(*results, (1, block))), exact, 0.03)
 
     return Job(function, (x, w, OFFSETS, IDS), check)
+
+
+def fp8_activation():
+    """An FP8 layer's first GEMM in training: it gathers, quantises and keeps the pre-activation."""
+    x, w = _operands((ROWS, 208), (EXPERTS, 2 * 320, 208), (128, 128))
+    rows = np.random.default_rng(0).integers(ROWS, size=ROWS, dtype=np.int32)
+    fusion = Fusion(
+        (Result(np.dtype(float8_e4m3fn), "quantized", 128), Result(BF16, "halves")),
+        trace_program(lambda gate, up: (jg.swiglu(gate, up), gate, up), [F32, F32]),
+        gated=True,
+    )
+
+    def function(config, x, w, offsets, ids, rows):
+        return _grouped(x, w, offsets, ids, x_rows=rows, fusion=fusion, config=config)
+
+    def check(results):
+        before = reference.grouped_gemm(f64(x)[rows], w, OFFSETS, IDS)
+        gate, up = np.split(before, 2, 1)
+        hidden = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        reference.assert_close(f64(jg.BlockScaled(*results[:2], (1, 128))), hidden, 0.03)
+        reference.assert_close(results[2], before, reference.FROM_FP8)
+
+    return Job(function, (x, w, OFFSETS, IDS, rows), check)
