@@ -50,6 +50,7 @@ OPERATIONS = [
     ("grouped_fp8", lambda x, w: jg.grouped_fp8_gemm(x, w, group_sizes=[200, 56])),
     ("batched", lambda x, w: jg.gemm(x, jg.quantize_weight(w, "mxfp4"))),
     ("quantize_columns grouped_fp8_wgrad", jax.grad(in_fp8, argnums=1)),
+    ("unsorted", lambda x, w: layer(x[:1], w)),
     ("quantize", lambda x, w: jg.quantize(x)),
     *(("route grouped combine", function) for function in (layer, parts, pair)),
 ]

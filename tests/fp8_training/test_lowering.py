@@ -1,10 +1,13 @@
 """Which kernels a training step in FP8 runs."""
 
+import collections
 import functools
+import re
 
 import jax.numpy as jnp
 import pytest
 from moe import layers
+from programs import deviceless
 from support.inputs import abstract
 from support.running import (
     custom_calls,
@@ -43,10 +46,38 @@ def test_the_16_bit_backward_pass_quantises_nothing_again():
 
 def test_all_three_gemms_run_on_fp8_kernels():
     text = lower_for_cuda(step(fp8_gradients=True), *ARRAYS)
-    forward, dgrad = ["quantize", "quantize", "grouped_fp8"], ["quantize", "grouped_fp8"]
+    forward, dgrad = ["quantize", "quantize", "grouped_fp8"], ["quantize_columns", "grouped_fp8"]
     assert targets(text) == [*forward, *["quantize_columns"] * 2, "grouped_fp8_wgrad", *dgrad]
     assert custom_calls(text)[4].operands[0] == ((M, K), "f8E4M3FN")
-    assert custom_calls(text)[-1].operands[:2] == [((M, N), "f8E4M3FN"), ((E, K, N), "f8E4M3FN")]
+    assert custom_calls(text)[-1].operands[:2] == [((M, N), "f8E4M3FN"), ((E, N, K), "f8E4M3FN")]
+
+
+def compiled_step(function, *arrays):
+    """The kernels of a step as XLA compiles it, and the results of XLA's own FP8 kernels."""
+    hlo = deviceless.compile_for_h100(function, *arrays).hlo
+    copies = re.findall(r"= f8e4m3fn(\[[\d,]*\])\S* (?:fusion|transpose|copy)\(", hlo)
+    return collections.Counter(re.findall(r'custom_call_target="jax_gemm_(\w+)"', hlo)), copies
+
+
+@pytest.mark.xla_gpu
+@pytest.mark.parametrize("rows", [M, 16 * M])
+@pytest.mark.parametrize("layout", ["nk", "kn"])
+def test_one_pass_quantises_the_cotangent_and_xla_copies_no_weight(rows, layout):
+    w = abstract(E, N, K) if layout == "nk" else abstract(E, K, N)
+
+    def gemm(sizes, *arrays):
+        options = {"group_sizes": sizes, "w_layout": layout, "fp8_gradients": True}
+        return with_gradients(functools.partial(jg.grouped_fp8_gemm, **options))(*arrays)
+
+    kernels, copies = compiled_step(gemm, jnp.full(E, 9), abstract(rows, N), abstract(rows, K), w)
+    assert (kernels["quantize"], kernels["quantize_columns"], copies) == (2, 2, [])
+
+
+@pytest.mark.xla_gpu
+def test_a_layer_quantises_each_array_once_for_each_pass():
+    arrays = layers.inputs((2048,))
+    kernels, copies = compiled_step(layers.with_gradients(fp8=True), arrays, arrays["x"])
+    assert (kernels["quantize"], kernels["quantize_columns"], copies) == (3, 4, [])
 
 
 def test_a_layer_quantises_each_weight_once():

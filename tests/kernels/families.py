@@ -25,6 +25,7 @@ from kernels.jobs import (
     quantizing,
     residual,
     row_sums,
+    unsorted,
     wgrad,
 )
 
@@ -78,6 +79,7 @@ def _mma(*arguments, **options):
 
 _WIDE, _TALL, _SQUARE = (128, 256, 64), (256, 128, 64), (128, 128, 64)
 _FP8 = {"block": (128, 128)}
+_TRANSPOSING = {"layout": "kn", "swap_ab": True, **_FP8}
 FAMILIES = {
     "sm90-dense": _sm90(_WIDE, dense, batch=(7,), cluster=(2, 1)),
     "sm90-dense-one-warpgroup": _sm90((64, 64, 64), dense, dtype=np.float16),
@@ -132,8 +134,14 @@ FAMILIES = {
     "sm90-fp8-gated-inside-a-block": _sm90((128, 128, 128), gated, width=323, **_FP8),
     "sm90-fp8-row-scales": _sm90((128, 128, 128), dense, block=(1, 128)),
     "sm90-fp8-row-sums": _sm90((128, 128, 128), row_sums, gathered=True, **_FP8),
-    "sm90-fp8-wgrad": _sm90((128, 160, 128), fp8_wgrad, cluster=(2, 1)),
+    "sm90-fp8-wgrad": _sm90((112, 256, 128), fp8_wgrad, swap_ab=True, cluster=(2, 1)),
     "sm90-fp8-wgrad-no-ids": _sm90((128, 128, 128), fp8_wgrad, ids=None, cluster=(1, 2)),
+    "sm90-fp8-kn": _sm90((112, 256, 128), grouped, n=2096, **_TRANSPOSING),
+    "sm90-fp8-kn-decode": _sm90(
+        (16, 64, 256), dense, 13, 1104, **_TRANSPOSING | {"block": (64, 64)}
+    ),
+    "sm90-unsorted": _sm90((64, 48, 128), unsorted),
+    "sm90-fp8-unsorted": _sm90((16, 128, 256), unsorted, swap_ab=True, split_k=2, **_FP8),
     "sm90-fp8-quantizing": _sm90((128, 256, 128), quantizing, 128),
     "mma-dense": _mma(_SQUARE, dense, batch=(7,)),
     "mma-dense-large-warp-tiles": _mma(_SQUARE, dense, ctas_per_sm=2),
@@ -145,11 +153,11 @@ FAMILIES = {
     "mma-dense-gradient": _mma(_SQUARE, dense_gradient, split_k=10),
     "mma-grouped": _mma((64, 128, 64), grouped),
     "mma-grouped-split": _mma((16, 64, 64), grouped, swap_ab=True, layout="kn", split_k=2, n=200),
-    "mma-gather": _mma(_SQUARE, grouped, gathered=True),
+    "mma-gather": _mma(_WIDE, grouped, gathered=True),
     "mma-planes": _mma((64, 64, 64), planes, (3, 301, 310)),
     "mma-wgrad": _mma(_SQUARE, wgrad),
     "mma-wgrad-gather": _mma((64, 128, 64), wgrad, gathered="b", ids=None),
-    "mma-gated": _mma(_SQUARE, gated, layout="kn"),
+    "mma-gated": _mma(_WIDE, gated, layout="kn"),
     "mma-gated-split": _mma((32, 64, 64), gated, swap_ab=True, split_k=9),
     "mma-halves": _mma(_SQUARE, pair_of_halves, layout="kn", gathered=True),
     "mma-halves-fp8": _mma((64, 128, 128), pair_of_halves, width=323, **_FP8),
@@ -161,6 +169,7 @@ FAMILIES = {
     "mma-fp8-gather": _mma((64, 64, 128), grouped, gathered=True, **_FP8),
     "mma-fp8-quantizing": _mma((64, 256, 128), quantizing, 128, stages=2),
     "mma-fp8-quantizing-64": _mma((32, 128, 128), quantizing, 64),
+    "mma-fp8-kn": _mma((32, 128, 128), pair_of_halves, width=320, **_TRANSPOSING),
     "mma-fp8-wgrad": _mma((64, 128, 128), fp8_wgrad),
     "mma-fp8-row-scales": _mma((64, 64, 128), grouped, block=(1, 128)),
 }

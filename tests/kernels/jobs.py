@@ -59,7 +59,9 @@ def _grouped(x, w, offsets, ids, **options):
 
 
 def _stored(w, layout):
-    return w if layout == "nk" else w.swapaxes(-1, -2)
+    if layout == "kn" and isinstance(w, jg.BlockScaled):
+        return jg.BlockScaled(w.values.mT, w.scales.mT, w.block[::-1])
+    return w if layout == "nk" else w.mT
 
 
 def _bounds(block):
@@ -112,6 +114,27 @@ def grouped(*, layout="nk", block=None, gathered=False, n=2088, k=336, out=BF16)
         reference.assert_grouped_gemm(results[0], picked, w, OFFSETS, IDS, _bounds(block))
 
     return Job(function, (x, _stored(w, layout), OFFSETS, IDS, rows), check)
+
+
+def unsorted(*, block=None, k=1200, width=328):
+    """Gated, with a bias for each expert. In FP8 the kernel quantises x."""
+    ids = IDS[:12]
+    x, w = normal((4, k)), _operands((1, k), (EXPERTS, 2 * width, k), block)[1]
+    bias = normal((EXPERTS, 2 * width))
+    program = trace_program(lambda gate, up, a, b: gate + a - 2 * (up + b), [F32, F32, BF16, BF16])
+    fusion = Fusion((Result(BF16),), program, (Input(halves=True, per_group=True),), gated=True)
+
+    def function(config, x, w, ids, bias):
+        options = {"in_fp8": bool(block), "fusion": fusion, "inputs": [bias], "config": config}
+        return cuda.unsorted_gemm(x, _operand(w), ids, **options)
+
+    def check(results):
+        rows = f64(jg.quantize(x, (1, block[1])) if block else x).repeat(3, 0)
+        y = np.einsum("mk,mnk->mn", rows, f64(w)[ids % EXPERTS]) + f64(bias)[ids % EXPERTS]
+        gate, up = np.split(y * (ids % EXPERTS == ids)[:, None], 2, 1)
+        reference.assert_close(results[0], gate - 2 * up, _bounds(block))
+
+    return Job(function, (x, w, ids, bias), check)
 
 
 def planes(splits):

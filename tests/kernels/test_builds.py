@@ -52,7 +52,9 @@ def test_gemm(name, arch):
 @pytest.mark.parametrize("arch", ARCHITECTURES[1:])
 @pytest.mark.parametrize(("dtype", "block"), [(jnp.bfloat16, (1, 128)), (np.float32, (128, 128))])
 def test_quantize(arch, dtype, block):
-    kernel = build(arch, lambda a: cuda.quantize(a, block), normal((8, 256), dtype))
+    kernel = build(
+        arch, lambda a: cuda.quantize(a, block, transposes=True), normal((16, 256), dtype)
+    )
     kernel.assert_keeps_to_registers()
     kernel.assert_waits_before_global_memory()
 
@@ -61,15 +63,15 @@ def test_quantize(arch, dtype, block):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, None])
 def test_quantize_columns(arch, dtype):
     a = as_operand("a", normal((8, 256), dtype) if dtype else block_scaled((8, 256), (1, 64)))
-    build(arch, cuda.quantize_columns, a, np.zeros(128, np.int32)).assert_keeps_to_registers()
+    function, a = (cuda.quantize_both_ways, a.values) if dtype else (cuda.quantize_columns, a)
+    build(arch, function, a, np.zeros(128, np.int32)).assert_keeps_to_registers()
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_route_and_combine(arch):
     ids = np.zeros((8, 2), np.int32)
-    route = build(arch, lambda ids: cuda.route(ids, 4), ids)
     for kernel in (
-        route,
+        *(build(arch, lambda ids: cuda.route(ids, 4), ids.repeat(n, 0)) for n in (1, 4096)),
         build(arch, lambda y, rows: cuda.combine(y, rows, None, y.dtype), normal((16, 64)), ids),
     ):
         kernel.assert_keeps_to_registers()

@@ -8,7 +8,8 @@ from support.inputs import normal, with_nan
 from support.reference import assert_close, assert_same_bits, f64
 from support.running import run
 
-from jax_gemm._src.backends import cuda
+from jax_gemm._src.backends import cuda, xla
+from jax_gemm._src.core.formats import ZERO_ROW
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +18,15 @@ pytestmark = pytest.mark.gpu
     ("tokens", "top_k", "experts"),
     [
         *((1, 1, 1), (16, 8, 128), (43, 3, 7), (11, 3, 4095), (11, 3, 4096)),
-        *((8192, 8, 128), (70001, 3, 5), (3000, 2, 4096), (5000, 7, 9000)),
+        *(
+            (8192, 8, 128),
+            (70001, 3, 5),
+            (4100, 8, 1023),
+            (4100, 8, 1024),
+            (2000, 8, 9),
+            (3000, 2, 4096),
+            (5000, 7, 9000),
+        ),
     ],
 )
 def test_route_is_a_stable_sort(tokens, top_k, experts):
@@ -85,3 +94,27 @@ def test_quantize_rounds_as_float32_division_does(dtype, block):
     assert_same_bits(scales, expected)
     spread = expected.repeat(block[0], 1).repeat(block[1], 2)[:, :300, :1003]
     assert_same_bits(values, (a.astype(np.float32) / spread).clip(-448, 448).astype(float8_e4m3fn))
+
+
+@pytest.mark.parametrize("shape", [(3, 304, 1008), (2, 300, 128)])
+def test_quantize_stores_the_transpose_too(shape):
+    def with_and_without(a):
+        return [cuda.quantize(a, (128, 128), transposes=own) for own in (True, False)]
+
+    both, one = run(with_and_without, normal(shape))
+    jax.tree.map(assert_same_bits, both.but(transposed=None), one)
+    assert_same_bits(both.transposed, one.values.mT)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32])
+def test_one_pass_quantises_rows_and_columns(dtype):
+    a = normal((300, 333), dtype, scale=1e-12)
+    rows = np.random.default_rng(0).integers(ZERO_ROW, 300, 512, dtype=np.int32)
+    by_row, by_column = run(cuda.quantize_both_ways, a, rows)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(xla.quantize_both_ways(a, rows))
+
+    named = rows[rows >= 0]
+    jax.tree.map(lambda a, b: assert_same_bits(a[named], b[named]), by_row, expected[0])
+    assert_same_bits(by_column.values, expected[1].values)
+    assert_same_bits(by_column.scales.T[:333], expected[1].scales)

@@ -172,7 +172,7 @@ def check_every_routing(arrays, layer=jg.moe, bound=FROM_16_BIT, *, kernels, **r
     step = compile_for(with_gradients(layer), arrays, cotangent, kernels=kernels)
     for routing in ROUTINGS.values():
         own = arrays | {"expert_ids": routing(arrays["expert_ids"])}
-        poisoned = _with_nan_where_unrouted(own)
+        poisoned = with_nan_where_unrouted(own)
         found = step(poisoned, cotangent)
         assert_matches(found, expected(own, **references), bound)
         jax.tree.map(reference.assert_same_bits, step(poisoned, cotangent), found)
@@ -181,11 +181,11 @@ def check_every_routing(arrays, layer=jg.moe, bound=FROM_16_BIT, *, kernels, **r
         assert jax.tree.map(np.result_type, actual) == jax.tree.map(np.result_type, own)
 
 
-def _with_nan_where_unrouted(arrays):
+def with_nan_where_unrouted(arrays, skipped=()):
     ids = arrays["expert_ids"]
     invalid, unused = (ids < 0) | (ids >= E), ~np.isin(np.arange(E), ids)
     where = {"x": invalid.all(1), "router_weights": invalid}
-    where |= {name: unused for name in WEIGHTS + BIASES if name in arrays}
+    where |= {name: unused for name in WEIGHTS + BIASES if name in arrays.keys() - skipped}
     return arrays | {
         name: jax.tree.map(functools.partial(with_nan, index=index), arrays[name])
         for name, index in where.items()

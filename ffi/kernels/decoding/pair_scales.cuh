@@ -40,8 +40,8 @@ class PairScales {
  public:
   static constexpr float kPowerLeft = kFoldsMost ? 256 : 1;
 
-  // Checking a stage's scales pays only where decoding sets the pace, not in the tallest tiles.
-  static constexpr bool kMayFoldPower = kCanFold && kScale == Type::kU8 && Traits::kTileM <= 128;
+  // Checking a stage's scales pays only where decoding sets the pace, with few rows.
+  static constexpr bool kMayFoldPower = kCanFold && kScale == Type::kU8 && Traits::kTileM <= 64;
 
   PairScales() = default;
 

@@ -40,13 +40,10 @@ JG_DEVICE void store_16_bit_rows(const Output& output, int parts, int part,
 }
 
 template <class Traits, Type kType, int kFragments>
-JG_DEVICE void store_matrix(const Output& output, int parts, int part,
-                            const Subtile<Traits>& subtile, const float* values) {
+JG_DEVICE void store_elements(const Output& output, int parts, int part,
+                              const Subtile<Traits>& subtile, const float* values) {
   // The pitch is even, so a pair may extend past the last column, but not past the end of a plane.
   constexpr bool kPairs = !Traits::kSwapAB && Traits::Planes::kCount == 1;
-  if constexpr (kPairs && kType != Type::kF32 && kFragments % 4 == 0) {
-    return store_16_bit_rows<Traits, kType, kFragments>(output, parts, part, subtile, values);
-  }
 #pragma unroll
   for (int i = 0; i < kFragments * 4; i += kPairs ? 2 : 1) {
     const int64_t index = (int64_t{subtile.row_of(i)} * parts + part) * output.pitch;
@@ -61,6 +58,17 @@ JG_DEVICE void store_matrix(const Output& output, int parts, int part,
     } else {
       *reinterpret_cast<uint16_t*>(gmem) = ptx::pack<kType>(values[i], 0.0f);
     }
+  }
+}
+
+template <class Traits, Type kType, int kFragments>
+JG_DEVICE void store_matrix(const Output& output, int parts, int part,
+                            const Subtile<Traits>& subtile, const float* values) {
+  constexpr bool kHasWholeRows = !Traits::kSwapAB && Traits::Planes::kCount == 1;
+  if constexpr (kHasWholeRows && kType != Type::kF32 && kFragments % 4 == 0) {
+    store_16_bit_rows<Traits, kType, kFragments>(output, parts, part, subtile, values);
+  } else {
+    store_elements<Traits, kType, kFragments>(output, parts, part, subtile, values);
   }
 }
 

@@ -35,10 +35,11 @@ class ScaleTable {
   JG_DEVICE float2 of_columns(int block, uint32_t origin, uint32_t offset) const {
     if constexpr (!kByColumn) {
       return {of_row(block, origin, offset), of_row(block, origin, offset + 1)};
+    } else {
+      const float* sixteen = values_ + block * kPitch + origin / 16 * 16;
+      const float4 four = reinterpret_cast<const float4*>(sixteen)[offset / 2];
+      return origin % 16 ? float2{four.z, four.w} : float2{four.x, four.y};
     }
-    const float* sixteen = values_ + block * kPitch + origin / 16 * 16;
-    const float4 four = reinterpret_cast<const float4*>(sixteen)[offset / 2];
-    return origin % 16 ? float2{four.z, four.w} : float2{four.x, four.y};
   }
 
  private:
@@ -75,11 +76,12 @@ class Fp8StageScales {
       copy_by_block<kThreads, Traits::kTileN>(w(), p.scales.w.values, block, p.n, work.n);
     } else {
       // Four bytes at a time, the scales need neither a transpose nor any alignment.
-      constexpr bool kMayCopyFour = X::kHasAdjacentBlocks && kBlocks % 4 == 0;
+      constexpr bool kMayCopyFour =
+          X::kHasAdjacentBlocks && kBlocks % 4 == 0 && !Traits::kGatherX && !Traits::kQuantizesX;
       const uint32_t starts = block | p.scales.k_blocks | uint64_t(p.scales.x) / sizeof(float);
       if (kMayCopyFour && starts % 4 == 0) {
         copy_x<kThreads, kMayCopyFour ? 4 : 1>(p, work, block);
-      } else {
+      } else if (!Traits::kQuantizesX) {
         copy_x<kThreads, 1>(p, work, block);
       }
       copy_w<kThreads>(p, work, block);
@@ -93,7 +95,9 @@ class Fp8StageScales {
     constexpr int kRowThreads = kBlocks / kWidth, kPassRows = kThreads / kRowThreads;
     const uint32_t thread = threadIdx.x % kThreads, first = thread / kRowThreads;
     if (first >= kPassRows) return;
-#pragma unroll 4
+    // Unrolling is limited, because each unrolled pass keeps its addresses in registers.
+    constexpr int kAtOnce = Traits::kGathers && kThreads > 64 ? 2 : 4;
+#pragma unroll kAtOnce
     for (int pass = 0; pass < ceil_div(kRows, kPassRows); ++pass) {
       const uint32_t row = pass * kPassRows + first;
       if (kRows % kPassRows == 0 || row < kRows) copy(row, thread % kRowThreads * kWidth);
@@ -102,7 +106,6 @@ class Fp8StageScales {
 
   template <int kThreads, int kWidth>
   JG_DEVICE void copy_x(const Params& p, const Work& work, uint32_t first_block) {
-    if constexpr (Traits::kQuantizesX) return;
     const uint32_t pitch = p.scales.k_blocks;
     for_each_copy<kThreads, Traits::kTileM, kWidth>([&](uint32_t i, uint32_t block) {
       uint32_t row = work.x_matrix * p.x.rows + work.m.begin + i;

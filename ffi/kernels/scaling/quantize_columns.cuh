@@ -54,7 +54,7 @@ class QuantizeColumnsKernel {
 #endif
     const uint32_t row = __ldg(p.row_index + block * kSize + threadIdx.x % kSize);
     if (threadIdx.x < kSize) smem.rows[threadIdx.x] = row;
-    if (__syncthreads_or(row == kUnusedRow)) return;
+    if (__syncthreads_or(int(row) == kUnusedRow)) return;
     load_tile(p, smem, row, column);
     __syncthreads();
     store_columns(p, smem, block, column);

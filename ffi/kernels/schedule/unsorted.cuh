@@ -20,7 +20,7 @@ class UnsortedSchedule {
     work.x_matrix = pair / p.pairs_per_x_row;
     work.w_matrix = has_expert ? expert : 0;
     work.out_matrix = pair;
-    work.group = has_expert ? expert : -1;
+    work.group = has_expert ? int(expert) : -1;
     work.k = {0, has_expert ? p.k : 0};
     work.ends_tile = true;
     return true;

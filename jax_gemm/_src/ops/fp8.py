@@ -42,7 +42,7 @@ def quantized(
 
 
 def is_worth_transposing(w: Operand, rows: int) -> bool:
-    """Whether to store w's transpose as it is quantised, if `rows` in all will be multiplied by it."""
+    """Whether to store w's transpose as it is quantised, for a GEMM of `rows` in all."""
     matrices = math.prod(w.shape[:-2])
     return isinstance(rows * matrices, int) and rows >= _ROWS_TO_TRANSPOSE * matrices
 

@@ -149,8 +149,11 @@ def cp_async_warps(plan: Plan, problem: Problem) -> int:
 
 def double_buffers(plan: Plan, problem: Problem) -> bool:
     """Whether `mma` loads its next fragments while it multiplies. That takes a stage's slack."""
-    is_16_bit = not (problem.scale_block or problem.w_format)
-    return plan.backend == "mma" and is_16_bit and plan.accumulators == 128 and plan.stages > 2
+    # Other operands leave no registers for that.
+    has_room = problem.x_k_major and not (
+        problem.scale_block or problem.w_format or problem.pairing
+    )
+    return plan.backend == "mma" and has_room and plan.accumulators == 128 and plan.stages > 2
 
 
 def stores_whole_sectors(plan: Plan, problem: Problem) -> bool:

@@ -52,7 +52,7 @@ def quantize_both_ways(a: Array, rows: Array) -> tuple[Operand, Operand]:
 
 
 def _quantize_tiles(a: Operand, rows: Array, *, also_rows: bool) -> tuple[Operand, list[Array]]:
-    """The columns' scales are `[blocks, columns]` and stay padded: only `grouped_wgrad` reads them."""
+    """The columns' scales are `[blocks, columns]` and stay padded for `grouped_wgrad`."""
     padded = pad_axis(a.values, 1, round_up(a.shape[1], 16))
     values, scales = _quantized_types((padded.shape[1], len(rows)), WGRAD_BLOCK)
     results = [values, jax.ShapeDtypeStruct(scales.shape[::-1], scales.dtype)]
