@@ -157,7 +157,7 @@ FAMILIES = {
     "mma-planes": _mma((64, 64, 64), planes, (3, 301, 310)),
     "mma-wgrad": _mma(_SQUARE, wgrad),
     "mma-wgrad-gather": _mma((64, 128, 64), wgrad, gathered="b", ids=None),
-    "mma-gated": _mma(_WIDE, gated, layout="kn"),
+    "mma-gated": _mma(_SQUARE, gated, layout="kn"),
     "mma-gated-split": _mma((32, 64, 64), gated, swap_ab=True, split_k=9),
     "mma-halves": _mma(_SQUARE, pair_of_halves, layout="kn", gathered=True),
     "mma-halves-fp8": _mma((64, 128, 128), pair_of_halves, width=323, **_FP8),

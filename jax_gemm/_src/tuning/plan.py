@@ -150,9 +150,8 @@ def cp_async_warps(plan: Plan, problem: Problem) -> int:
 def double_buffers(plan: Plan, problem: Problem) -> bool:
     """Whether `mma` loads its next fragments while it multiplies. That takes a stage's slack."""
     # Other operands leave no registers for that.
-    has_room = problem.x_k_major and not (
-        problem.scale_block or problem.w_format or problem.pairing
-    )
+    has_room = problem.x_k_major and problem.w_k_major
+    has_room &= not (problem.scale_block or problem.w_format or problem.pairing)
     return plan.backend == "mma" and has_room and plan.accumulators == 128 and plan.stages > 2
 
 
