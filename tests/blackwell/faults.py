@@ -124,6 +124,42 @@ FAULTS = {
         "a store follows its barrier",
         family="int4",
     ),
+    "accumulator-not-acquired": Fault(
+        _ISSUER,
+        "if (!filling_) accumulators_.producer_acquire(accumulator_state_);",
+        "",
+        "may still be loading",
+    ),
+    "accumulator-not-fenced": Fault(
+        _ISSUER, "ptx::tcgen05_fence_after_sync();", "", "accumulator's barrier with no fence"
+    ),
+    "peers-loads-not-fenced": Fault(
+        _ACCUMULATOR,
+        "ptx::tcgen05_fence_before_sync();",
+        "if (Traits::rank() == Traits::leader()) ptx::tcgen05_fence_before_sync();",
+        "may still be loading",
+        family="dense-pair",
+    ),
+    "a-over-the-accumulator": Fault(
+        _DECODER, "Traits::kAccumulatorColumns + ", "", "in separate columns", family="int4"
+    ),
+    "odd-n-with-decoded-a": Fault(
+        _ISSUER, "width(rows)", "width(rows) - 8", "N is a multiple of 16", family="int4"
+    ),
+    "odd-n-with-transposed-fp8": Fault(
+        _DESCRIPTORS,
+        "n / 8 << 17",
+        "1 << 16 | (n - 8) / 8 << 17",
+        "a transposed 8-bit B",
+        family="fp8-64",
+    ),
+    "misaligned-matrix": Fault(_DESCRIPTORS, "offset / 16", "offset / 16 + 8", "swizzle's pattern"),
+    "half-freed": Fault(
+        _ACCUMULATOR,
+        "(base, Traits::kAllocatedColumns)",
+        "(base, Traits::kAllocatedColumns / 2)",
+        "not one allocation",
+    ),
 }
 
 

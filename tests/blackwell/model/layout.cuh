@@ -40,6 +40,9 @@ struct Matrix {
            !field(bits, 14, 2) && !field(bits, 30, 2);
   }
 
+  // With no base offset, the matrix must start in the first 128 bytes of the swizzle's pattern.
+  constexpr bool is_aligned() const { return (start() >> 7 & (span() / 16 - 1)) == 0; }
+
   // An atom is 8 rows of span() bytes. Its rows run along the contiguous axis.
   constexpr unsigned address(unsigned mn, unsigned k) const {
     const unsigned byte = (k_major ? k : mn) * element_bytes, row = k_major ? mn : k;

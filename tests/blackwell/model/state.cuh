@@ -28,6 +28,9 @@ constexpr int kAccessLanes = 16;
 // Hazards are tracked for runs of this many columns, one to each bit of a mask.
 constexpr int kRunColumns = 8, kRuns = kColumns / kRunColumns;
 constexpr int kMaxWarps = 16, kMaxLoads = 16, kMaxQueued = 1024, kTrackedMbarriers = 256;
+// The warps of two neighbouring CTAs. Each has a lane to keep track of it.
+constexpr int kPairWarps = 2 * kMaxWarps;
+static_assert(kPairWarps == kWarpSize);
 constexpr uint32_t kNan = 0xffffffff;
 
 // An MMA or a commit that has been issued. MMAs are numbered from 1, in that order.
@@ -45,20 +48,20 @@ struct Load {
   int count;
 };
 
-// Each warp numbers its stores to tensor memory from 1.
-struct Store {
-  int warp, number;
+// Each warp numbers its loads and stores of tensor memory from 1.
+struct Access {
+  int warp, number;  // the warp is one of kPairWarps
 };
 
 struct WarpState {
-  int seen;          // the last MMA that a barrier has told it is complete
-  int ordered;       // the same, as of its last fence
-  uint64_t reading;  // the runs that it has loaded since its last fence
-  int loads;         // those it has not waited for
-  int stores, awaited_stores, fenced_stores;
-  // Of each warp: the last store that a barrier has told this one of, and that as of its last
+  int seen;     // the last MMA that a barrier has told it is complete
+  int ordered;  // the same, as of its last fence
+  int loads;    // those it has not waited for
+  bool is_storing;
+  int accesses, fenced_accesses;
+  // Of each warp: the last access that a barrier has told this one of, and that as of its last
   // fence.
-  int stores_seen[kMaxWarps], stores_ordered[kMaxWarps];
+  int accesses_seen[kPairWarps], accesses_ordered[kPairWarps];
   bool lacks_proxy_fence;  // since it last waited for a cp.async
   int failed_polls, idle_polls, last_progress;
 };
@@ -69,14 +72,17 @@ struct Flags {
   int issuing_thread;  // plus one
   int issued, completed, queue_head, queue_tail;
   uint64_t allocated;
-  uint64_t released;  // the runs that were read, until the issuing thread's next fence
+  int allocation_at[kRuns];  // the columns of the one that starts here
+  uint64_t loaded;           // the runs that were loaded since an MMA last wrote them
+  uint64_t stored;           // those that were ever stored to
   bool stopped_allocating;
   int landing_parity;
   int progress;
   int last_write[kRuns], last_read[kRuns];  // by an MMA
-  Store last_store[kRuns][kLanes / kAccessLanes];
-  int announced[kTrackedMbarriers];  // the last MMA whose commit arrived on each barrier
-  int announced_stores[kTrackedMbarriers][kMaxWarps];
+  Access last_load[kRuns][kLanes / kAccessLanes], last_store[kRuns][kLanes / kAccessLanes];
+  uint32_t tracked[kTrackedMbarriers];  // the address of each slot's barrier
+  int announced[kTrackedMbarriers];     // the last MMA whose commit arrived on it
+  int announced_accesses[kTrackedMbarriers][kPairWarps];
   bool follows_cp_async[kTrackedMbarriers];
   WarpState warps[kMaxWarps];
 };
@@ -109,8 +115,15 @@ JG_DEVICE Cta& cta(int rank = cluster_ctarank()) {
 }
 JG_DEVICE volatile Flags& flags(int rank = cluster_ctarank()) { return cta(rank).flags; }
 JG_DEVICE int warp_number() { return threadIdx.x / kWarpSize; }
+JG_DEVICE int warp_in_pair() { return cluster_ctarank() % 2 * kMaxWarps + warp_number(); }
 JG_DEVICE volatile WarpState& this_warp() { return flags().warps[warp_number()]; }
 JG_DEVICE void note_progress() { atomicAdd(&cta(0).flags.progress, 1); }
+
+JG_DEVICE uint32_t rank_of(uint32_t cluster_address) {
+  uint32_t rank;
+  asm("getctarank.shared::cluster.u32 %0, %1;" : "=r"(rank) : "r"(cluster_address));
+  return rank;
+}
 
 // The first of the CTAs that this one's instructions act on.
 JG_DEVICE int first_of_group() { return cluster_ctarank() & -flags().group; }

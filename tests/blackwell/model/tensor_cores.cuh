@@ -53,9 +53,15 @@ JG_DEVICE void check_descriptors(const Queued& mma, int group) {
     MODEL_REQUIRE(m == kLanes * group,
                   "without .ws, only MMAs of 128 rows in each CTA are modelled");
     MODEL_REQUIRE(n > 0 && n <= 256 && n % (8 * group) == 0, "no MMA has this N");
+    MODEL_REQUIRE(mma.element_bytes > 1 || instruction.k_major(true) || n % (16 * group) == 0,
+                  "a transposed 8-bit B has a multiple of 16 rows in each CTA");
+    // CUTLASS requires this.
+    MODEL_REQUIRE(!mma.a_in_tmem || n % 16 == 0, "with A in tensor memory, N is a multiple of 16");
   }
   MODEL_REQUIRE((mma.a_in_tmem || Matrix{mma.a}.is_valid()) && Matrix{mma.b}.is_valid(),
                 "a matrix descriptor is malformed");
+  MODEL_REQUIRE((mma.a_in_tmem || Matrix{mma.a}.is_aligned()) && Matrix{mma.b}.is_aligned(),
+                "a matrix starts partway through its swizzle's pattern");
 }
 
 // One MMA's share of A is one run of columns.
@@ -68,14 +74,31 @@ JG_DEVICE void start_reading_tmem(const Queued& mma, int group) {
   MODEL_REQUIRE(flags().allocated & runs_of(corner.column, kRunColumns),
                 "an MMA reads unallocated columns");
   const int run = corner.column / kRunColumns;
-  for (const volatile Store& store : flags().last_store[run]) {
+  for (const volatile Access& store : flags().last_store[run]) {
     const int warp = store.warp, number = store.number;
-    MODEL_REQUIRE(number > 0 && number <= this_warp().stores_seen[warp],
+    MODEL_REQUIRE(number > 0 && number <= this_warp().accesses_seen[warp],
                   "an MMA comes before its A is known to be stored");
-    MODEL_REQUIRE(number <= this_warp().stores_ordered[warp],
+    MODEL_REQUIRE(number <= this_warp().accesses_ordered[warp],
                   "an MMA follows its A's barrier with no fence");
   }
   flags().last_read[run] = mma.number;
+}
+
+// Only the first MMA after a load needs this slow check, since one thread issues them all.
+JG_DEVICE void require_loads_ended(int rank, uint64_t runs) {
+  const uint64_t loaded = flags(rank).loaded & runs;
+  if (!loaded) return;
+  for (int run = 0; run < kRuns; ++run) {
+    if (!(loaded >> run & 1)) continue;
+    for (const volatile Access& load : flags(rank).last_load[run]) {
+      const int warp = load.warp, number = load.number;
+      MODEL_REQUIRE(number <= this_warp().accesses_seen[warp],
+                    "an MMA overwrites columns that a warp may still be loading");
+      MODEL_REQUIRE(number <= this_warp().accesses_ordered[warp],
+                    "an MMA follows its accumulator's barrier with no fence");
+    }
+  }
+  atomicAnd(&cta(rank).flags.loaded, ~loaded);
 }
 
 MODEL_FUNCTION void issue_mma(int group, Queued mma) {
@@ -92,10 +115,8 @@ MODEL_FUNCTION void issue_mma(int group, Queued mma) {
   for (int member = 0; member < group; ++member) {
     volatile Flags& target = flags(first_of_group() + member);
     MODEL_REQUIRE((target.allocated & runs) == runs, "an MMA writes unallocated columns");
-    uint64_t reading = 0;
-    for (int warp = 0; warp < kMaxWarps; ++warp) reading |= target.warps[warp].reading;
-    MODEL_REQUIRE(!(reading & runs), "an MMA overwrites columns that a warp has not let go of");
-    MODEL_REQUIRE(!(target.released & runs), "an MMA follows loads with no wait and fence");
+    MODEL_REQUIRE(!(target.stored & runs), "only an A and a D in separate columns are modelled");
+    require_loads_ended(first_of_group() + member, runs);
     for (int i = 0; i < columns; i += kRunColumns) {
       target.last_write[(column + i) / kRunColumns] = mma.number;
     }
@@ -201,6 +222,14 @@ MODEL_FUNCTION void complete_committed() {
   __syncwarp();
 }
 
+// An arrival in the warp's CTA or its neighbour tells of its loads and stores up to its last fence.
+JG_DEVICE void announce_accesses(int rank, uint32_t mbarrier) {
+  const int accesses = this_warp().fenced_accesses;
+  if (accesses == 0 || rank / 2 != cluster_ctarank() / 2) return;
+  flags(rank).announced_accesses[mbarrier_index(mbarrier)][warp_in_pair()] = accesses;
+  __threadfence();
+}
+
 // One try at a barrier, by a whole warp. Waits are counted in tries, since other processes may have
 // the GPU for any length of time.
 MODEL_FUNCTION bool poll(uint32_t mbarrier, int parity) {
@@ -208,16 +237,20 @@ MODEL_FUNCTION bool poll(uint32_t mbarrier, int parity) {
   __syncwarp();
   const bool ended = __all_sync(kAllLanes, phase_has_ended(mbarrier, parity));
   volatile WarpState& warp = this_warp();
-  if (ended && lane_index() < kMaxWarps) {
-    const int told = flags().announced_stores[mbarrier_index(mbarrier)][lane_index()];
-    if (told > 0)
-      warp.stores_seen[lane_index()] = jax_gemm::max(warp.stores_seen[lane_index()], told);
+  const int slot = mbarrier_index(mbarrier);
+  if (ended) {
+    const int told = flags().announced_accesses[slot][lane_index()];
+    volatile int& seen = warp.accesses_seen[lane_index()];
+    if (told > 0) seen = jax_gemm::max(seen, told);
   }
   int failed_polls = 0;
   if (lane_index() == 0) {
     if (ended) {
-      warp.seen = jax_gemm::max(warp.seen, flags().announced[mbarrier_index(mbarrier)]);
-      if (flags().follows_cp_async[mbarrier_index(mbarrier)]) warp.lacks_proxy_fence = true;
+      const uint32_t tracked = flags().tracked[slot];
+      MODEL_REQUIRE(tracked == 0 || tracked == mbarrier, "barriers 2 KiB apart are not modelled");
+      flags().tracked[slot] = mbarrier;
+      warp.seen = jax_gemm::max(warp.seen, flags().announced[slot]);
+      if (flags().follows_cp_async[slot]) warp.lacks_proxy_fence = true;
       note_progress();
     } else {
       const int progress = flags(0).progress;

@@ -23,6 +23,7 @@ MODEL_FUNCTION void allocate(int group, uint32_t to, int count) {
     while (column >= 0 && flags().allocated & runs_of(column, count)) column -= count;
     MODEL_REQUIRE(column >= 0, "deadlock: tensor memory is full");
     flags().allocated = flags().allocated | runs_of(column, count);
+    flags().allocation_at[column / kRunColumns] = count;
     *reinterpret_cast<volatile uint32_t*>(smem_at(cluster_ctarank(), to)) = column;
     __threadfence();
   }
@@ -40,14 +41,20 @@ MODEL_FUNCTION void deallocate(int group, uint32_t address, int count) {
     use_group(group);
     volatile Flags& own = flags();
     const uint64_t runs = runs_of(address, count);
-    MODEL_REQUIRE((own.allocated & runs) == runs, "the freed columns were not allocated");
+    MODEL_REQUIRE(count > 0 && own.allocation_at[address / kRunColumns] == count,
+                  "the freed columns are not one allocation");
+    own.allocation_at[address / kRunColumns] = 0;
     for (int run = 0; run < kRuns; ++run) {
       MODEL_REQUIRE(!(runs >> run & 1) ||
                         jax_gemm::max(own.last_write[run], own.last_read[run]) <= own.completed,
                     "columns are freed under an MMA");
     }
-    for (int warp = 0; warp < kMaxWarps; ++warp) {
-      MODEL_REQUIRE(!(own.warps[warp].reading & runs), "columns are freed under a load");
+    // Of any columns, which is exact for a kernel with one allocation.
+    for (int member = 0; member < group; ++member) {
+      for (const volatile WarpState& warp : flags(first_of_group() + member).warps) {
+        MODEL_REQUIRE(warp.fenced_accesses == warp.accesses,
+                      "columns are freed under a load or a store");
+      }
     }
     own.allocated = own.allocated & ~runs;
   }
@@ -72,14 +79,17 @@ MODEL_FUNCTION void start_load(float* registers, uint32_t address, int count) {
     const Cell corner = cell_at(address);
     const uint64_t runs = accessed_runs(corner, count * 2);
     MODEL_REQUIRE(earlier < kMaxLoads, "loads are never waited for");
+    const int number = warp.accesses + 1;
     for (int i = 0; i < count * 2; i += kRunColumns) {
-      const int writer = flags().last_write[(corner.column + i) / kRunColumns];
+      const int run = (corner.column + i) / kRunColumns, writer = flags().last_write[run];
       MODEL_REQUIRE(jax_gemm::max(writer, 1) <= warp.seen,
                     "a load comes before its MMA is known to be complete");
       MODEL_REQUIRE(writer <= warp.ordered, "a load follows its barrier with no fence");
+      volatile Access& load = flags().last_load[run][corner.lane / kAccessLanes];
+      load.warp = warp_in_pair(), load.number = number;
     }
-    warp.reading = warp.reading | runs;
-    warp.loads = earlier + 1;
+    atomicOr(&cta().flags.loaded, runs);
+    warp.accesses = number, warp.loads = earlier + 1;
   }
   __syncwarp();
   cta().loads[threadIdx.x][earlier] = {registers, address, count};
@@ -108,13 +118,15 @@ MODEL_FUNCTION void start_store(uint32_t address, uint4 fragment) {
   const Cell corner = cell_at(address);
   if (lane_index() == 0) {
     volatile WarpState& warp = this_warp();
-    accessed_runs(corner, kRunColumns);
+    atomicOr(&cta().flags.stored, accessed_runs(corner, kRunColumns));
     const int run = corner.column / kRunColumns, reader = flags().last_read[run];
+    MODEL_REQUIRE(!flags().last_write[run], "only an A and a D in separate columns are modelled");
     MODEL_REQUIRE(reader <= warp.seen, "a store overwrites an A that an MMA may still be reading");
     MODEL_REQUIRE(reader <= warp.ordered, "a store follows its barrier with no fence");
-    const int number = warp.stores + 1;
-    volatile Store& store = flags().last_store[run][corner.lane / kAccessLanes];
-    store.warp = warp_number(), store.number = number, warp.stores = number;
+    const int number = warp.accesses + 1;
+    volatile Access& store = flags().last_store[run][corner.lane / kAccessLanes];
+    store.warp = warp_in_pair(), store.number = number;
+    warp.accesses = number, warp.is_storing = true;
   }
   __syncwarp();
   const uint32_t registers[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
@@ -129,7 +141,7 @@ MODEL_FUNCTION void start_store(uint32_t address, uint4 fragment) {
 MODEL_FUNCTION void finish_stores() {
   __threadfence();
   __syncwarp();
-  if (lane_index() == 0) this_warp().awaited_stores = this_warp().stores;
+  if (lane_index() == 0) this_warp().is_storing = false;
   __syncwarp();
 }
 
@@ -139,11 +151,8 @@ MODEL_FUNCTION void fence_before_sync() {
   if (lane_index() == 0) {
     volatile WarpState& warp = this_warp();
     MODEL_REQUIRE(warp.loads == 0, "a warp lets go of columns before it has waited for its loads");
-    MODEL_REQUIRE(warp.awaited_stores == warp.stores,
-                  "a warp passes on columns before it has waited for its stores");
-    warp.fenced_stores = warp.stores;
-    atomicOr(&cta().flags.released, warp.reading);
-    warp.reading = 0;
+    MODEL_REQUIRE(!warp.is_storing, "a warp passes on columns before it has waited for its stores");
+    warp.fenced_accesses = warp.accesses;
   }
   __threadfence();
   __syncwarp();
@@ -151,16 +160,8 @@ MODEL_FUNCTION void fence_before_sync() {
 
 MODEL_FUNCTION void fence_after_sync() {
   __syncwarp();
-  const bool issues = is_issuing_warp();
-  if (lane_index() < kMaxWarps) {
-    this_warp().stores_ordered[lane_index()] = this_warp().stores_seen[lane_index()];
-  }
-  if (lane_index() == 0) {
-    this_warp().ordered = this_warp().seen;
-    for (int member = 0; issues && member < flags().group; ++member) {
-      flags(first_of_group() + member).released = 0;
-    }
-  }
+  this_warp().accesses_ordered[lane_index()] = this_warp().accesses_seen[lane_index()];
+  if (lane_index() == 0) this_warp().ordered = this_warp().seen;
   __threadfence();
   __syncwarp();
 }

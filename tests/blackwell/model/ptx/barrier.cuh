@@ -11,14 +11,14 @@ JG_DEVICE bool watched_try_wait(uint32_t mbarrier, int parity) {
   return model::poll(mbarrier, parity);
 }
 
-// An arrival tells of the warp's stores up to its last fence.
 JG_DEVICE void watched_arrive(uint32_t mbarrier) {
-  using namespace model;
-  if (const int stores = this_warp().fenced_stores) {
-    flags().announced_stores[mbarrier_index(mbarrier)][warp_number()] = stores;
-    __threadfence();
-  }
+  model::announce_accesses(model::cluster_ctarank(), mbarrier);
   mbarrier_arrive(mbarrier);
+}
+
+JG_DEVICE void watched_arrive_in_cluster(uint32_t mbarrier) {
+  model::announce_accesses(model::rank_of(mbarrier), mbarrier);
+  mbarrier_arrive_in_cluster(mbarrier);
 }
 
 JG_DEVICE void watched_proxy_fence() {
@@ -30,4 +30,5 @@ JG_DEVICE void watched_proxy_fence() {
 
 #define mbarrier_try_wait watched_try_wait
 #define mbarrier_arrive watched_arrive
+#define mbarrier_arrive_in_cluster watched_arrive_in_cluster
 #define fence_async_proxy watched_proxy_fence

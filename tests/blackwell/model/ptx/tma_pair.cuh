@@ -12,9 +12,7 @@ namespace jax_gemm::ptx {
 MODEL_FUNCTION void tma_pair_multicast(uint32_t to, const TensorMap& map, int4 at,
                                        uint32_t mbarrier, uint16_t ranks) {
   using namespace model;
-  const uint32_t own = cluster_ctarank();
-  uint32_t signalled;
-  asm("getctarank.shared::cluster.u32 %0, %1;" : "=r"(signalled) : "r"(mbarrier));
+  const uint32_t own = cluster_ctarank(), signalled = rank_of(mbarrier);
   MODEL_REQUIRE(signalled / 2 == own / 2, "a load signals its own CTA or the peer");
   MODEL_REQUIRE(ranks >> cluster_nctarank() == 0, "a load names absent CTAs");
   MODEL_REQUIRE(ranks >> own & 1, "only loads that include their own CTA are modelled");
