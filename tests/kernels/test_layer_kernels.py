@@ -112,7 +112,7 @@ def test_one_pass_quantises_rows_and_columns(dtype):
     rows = np.random.default_rng(0).integers(ZERO_ROW, 300, 512, dtype=np.int32)
     by_row, by_column = run(cuda.quantize_both_ways, a, rows)
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.device_get(xla.quantize_both_ways(a, rows))
+        expected = jax.device_get(jax.jit(xla.quantize_both_ways)(a, rows))
 
     named = rows[rows >= 0]
     jax.tree.map(lambda a, b: assert_same_bits(a[named], b[named]), by_row, expected[0])

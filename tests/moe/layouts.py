@@ -91,6 +91,6 @@ def lowered(arrays, specs, mesh=None, **keywords):
 def local_sizes(arrays, specs, mesh=None, **keywords):
     """The tokens, experts and width that each device's kernels get."""
     calls = custom_calls(lowered(arrays, specs, mesh, **keywords))
-    route, down = calls[0], [call for call in calls if "grouped" in call.target][-1]
-    count, _, size = next(shape for shape, _ in down.operands if len(shape) == 3)
-    return route.operands[0][0][0], count, size
+    down = [call for call in calls if call.target in ("grouped", "grouped_fp8", "unsorted")][-1]
+    count, _, size = down.operands[1][0]
+    return down.results[0][0][0] // TOP_K, count, size

@@ -48,7 +48,7 @@ def test_a_scanned_model_trains_on_local_tokens_with_no_mesh_in_context(wrap):
     with without_compiling():
         calls = custom_calls(lower_for_cuda(jax.grad(loss), weights, x))
     # With a checkpoint or without, the backward pass runs the first GEMM once more.
-    forward, backward = ["route", "grouped", "grouped", "combine"], ["route", "grouped", "grouped"]
+    forward, backward = ["unsorted", "unsorted"], ["route", "grouped", "grouped"]
     backward += ["grouped_wgrad", "grouped_wgrad", "grouped", "combine"]
     assert [call.target for call in calls] == forward + backward
     assert {call.results[0][0] for call in calls if call.target == "combine"} == {(FEW // 4, H)}

@@ -191,5 +191,5 @@ def test_float32_x_has_no_kernel():
 
 def test_a_weight_is_decoded_only_with_swap_ab():
     call = functools.partial(jg.gemm, config=jg.Config(swap_ab=False))
-    with pytest.raises(ValueError, match="decoded into registers, which takes swap_ab"):
+    with pytest.raises(ValueError, match="decoded or transposed in registers, which takes swap_ab"):
         lower_for_cuda(call, normal((M, K)), weight((N, K), "mxfp4"))

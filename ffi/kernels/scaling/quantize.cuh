@@ -24,6 +24,7 @@ class QuantizeKernel {
   };
 
  public:
+  static constexpr int kCtasPerSm = 2048 / kThreads;
   static constexpr Signature kSignature = {.kind = KernelKind::kQuantize,
                                            .threads = kThreads,
                                            .smem_bytes = sizeof(SharedStorage),

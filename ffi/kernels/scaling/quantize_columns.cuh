@@ -7,6 +7,15 @@
 #include "ptx/memory.cuh"
 #include "scaling/quantizer.cuh"
 
+#ifndef THREADS
+#define THREADS 128
+#endif
+#ifndef COLS
+#define COLS 2
+#endif
+#ifndef MINB
+#define MINB 6
+#endif
 namespace jax_gemm {
 
 // A CTA takes a tile of 128 x 128 through smem. Eight lanes share a scale block, 16 elements each.
@@ -15,10 +24,10 @@ namespace jax_gemm {
 // quantised too and stored where they came from, which gives a cotangent's dgrad its operand.
 template <Type kElement, int kInputBlock, bool kAlsoRows>
 class QuantizeColumnsKernel {
-  static constexpr int kSize = kQuantizeTileSize, kThreads = 256;
+  static constexpr int kSize = kQuantizeTileSize, kThreads = THREADS;
   static constexpr int kElements = kQuantizeThreadElements, kLanes = kSize / kElements;
   static constexpr int kBytes = size_of(kElement), kRowChunks = kSize * kBytes / 16;
-  static constexpr int kThreadColumns = kSize * kLanes / kThreads;
+  static constexpr int kThreadColumns = COLS;
   static_assert((kElement == Type::kE4M3) == (kInputBlock > 0) && !(kAlsoRows && kInputBlock));
 
   struct SharedStorage {
@@ -34,6 +43,7 @@ class QuantizeColumnsKernel {
   };
 
  public:
+  static constexpr int kCtasPerSm = MINB;
   static constexpr Signature kSignature = {.kind = KernelKind::kQuantizeColumns,
                                            .threads = kThreads,
                                            .smem_bytes = sizeof(SharedStorage),
@@ -65,7 +75,7 @@ class QuantizeColumnsKernel {
   static JG_DEVICE void load_tile(const QuantizeColumnsParams& p, SharedStorage& smem,
                                   uint32_t own_row, int column) {
     const uint32_t chunk = threadIdx.x % kRowChunks, byte = column * kBytes + chunk * 16;
-#pragma unroll
+#pragma unroll 8
     for (int first = 0; first < kSize; first += kThreads / kRowChunks) {
       const uint32_t i = first + threadIdx.x / kRowChunks, row = smem.rows[i];
       ptx::cp_async<16>(smem_address(&smem.template at<uint4>(i, chunk * 16)),
@@ -73,12 +83,15 @@ class QuantizeColumnsKernel {
                         row < p.input_rows && byte < p.columns * kBytes);
     }
     if constexpr (kInputBlock > 0) {
-      const uint32_t i = threadIdx.x % kSize, half = threadIdx.x / kSize;
-      const uint32_t pitch = ceil_div(p.columns, kInputBlock);
-      const uint32_t index = (column + half * kSize / 2) / kInputBlock;
-      ptx::cp_async<4>(smem_address(&smem.input_scales[half][i / kElements][i % kElements]),
-                       ptx::row_address(p.input_scales + index, own_row, pitch * 4),
-                       own_row < p.input_rows && index < pitch);
+      const uint32_t i = threadIdx.x % kSize, pitch = ceil_div(p.columns, kInputBlock);
+#pragma unroll
+      for (int own = 0; own < kSize / kInputBlock; ++own) {
+        const uint32_t index = column / kInputBlock + own;
+        if (threadIdx.x < kSize)
+        ptx::cp_async<4>(smem_address(&smem.input_scales[own][i / kElements][i % kElements]),
+                         ptx::row_address(p.input_scales + index, own_row, pitch * 4),
+                         own_row < p.input_rows && index < pitch);
+      }
     }
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
@@ -86,23 +99,27 @@ class QuantizeColumnsKernel {
 
   static JG_DEVICE void store_columns(const QuantizeColumnsParams& p, SharedStorage& smem,
                                       int block, int first_column) {
-    const uint32_t lane = threadIdx.x % kLanes, own = threadIdx.x / kLanes * kThreadColumns;
-    float values[kThreadColumns][kElements];
+    const uint32_t lane = threadIdx.x % kLanes;
+#pragma unroll 1
+    for (uint32_t own = threadIdx.x / kLanes * kThreadColumns; own < kSize; own += kThreads / kLanes * kThreadColumns) {
+      Adjacent rows[kElements];
 #pragma unroll
-    for (int i = 0; i < kElements; ++i) {
-      const Four four = smem.template at<Four>(lane * kElements + i, own * kBytes);
-      const float scale = kInputBlock > 0 ? smem.input_scales[own / (kSize / 2)][lane][i] : 1.0f;
+      for (int i = 0; i < kElements; ++i) rows[i] = smem.template at<Adjacent>(lane * kElements + i, own * kBytes);
 #pragma unroll
-      for (int c = 0; c < kThreadColumns; ++c) values[c][i] = four[c] * scale;
-    }
+      for (int c = 0; c < kThreadColumns; ++c) {
+        float values[kElements];
 #pragma unroll
-    for (int c = 0; c < kThreadColumns; ++c) {
-      const Quantizer quantizer = quantizer_for(values[c]);
-      const int64_t column = first_column + own + c;
-      if (column >= p.columns) continue;
-      reinterpret_cast<uint4*>(p.values)[(column * p.blocks + block) * kLanes + lane] =
-          quantizer.pack_16(values[c]);
-      if (lane == 0) p.scales[int64_t{block} * p.columns + column] = quantizer.scale();
+        for (int i = 0; i < kElements; ++i) {
+          values[i] = rows[i][c];
+          if constexpr (kInputBlock > 0) values[i] *= smem.input_scales[own / kInputBlock][lane][i];
+        }
+        const Quantizer quantizer = quantizer_for(values);
+        const int64_t column = first_column + own + c;
+        if (column >= p.columns) continue;
+        reinterpret_cast<uint4*>(p.values)[(column * p.blocks + block) * kLanes + lane] =
+            quantizer.pack_16(values);
+        if (lane == 0) p.scales[int64_t{block} * p.columns + column] = quantizer.scale();
+      }
     }
   }
 
@@ -131,8 +148,9 @@ class QuantizeColumnsKernel {
   }
 
   // Adjacent elements of a row.
-  struct alignas(4 * kBytes) Four {
-    uint32_t words[kBytes];
+  struct alignas(kThreadColumns * kBytes) Adjacent {
+    using Word = Conditional<kThreadColumns * kBytes < 4, uint16_t, uint32_t>;
+    Word words[kThreadColumns * kBytes / sizeof(Word)];
 
     JG_DEVICE float operator[](int i) const {
       if constexpr (kElement == Type::kE4M3) {
@@ -142,7 +160,6 @@ class QuantizeColumnsKernel {
       }
     }
   };
-  static_assert(kThreadColumns == 4);
 };
 
 }  // namespace jax_gemm

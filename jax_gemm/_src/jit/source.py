@@ -154,7 +154,7 @@ def _small_kernel(folder: str, name: str, *arguments: str, finishes: bool = Fals
 
 namespace jax_gemm {{
 using Kernel = {title}Kernel<{", ".join(arguments)}>;
-{_entry_points(f"{title}Params", 1, finishes=finishes)}
+{_entry_points(f"{title}Params", "Kernel::kCtasPerSm" if folder == "scaling" else 1, finishes=finishes)}
 }}
 """
     return KernelSource(name, text)

@@ -62,6 +62,8 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
 
     # One stage: how long it occupies the SM, and how long it takes even with the SM to itself.
     mma = w.mma_cycles * either(w.is_wgmma, 1, c["mma_slowdown"])
+    # Without TMA, the warps that multiply also issue the loads.
+    mma += (1 - w.is_wgmma) * w.loaded_bytes * c["mma_loaded_byte"]
     smem = (w.smem_bytes + w.loaded_bytes) * c["smem_byte"] + w.scaled_rows * c["scaled_row"]
     load = w.zero_rows * c["zero_row"] + w.straddling_bytes * c["straddling_byte"]
     # Decoding competes with the tensor cores for the registers' ports, so their times partly add.

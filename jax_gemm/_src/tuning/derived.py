@@ -57,10 +57,8 @@ def _fill_smem(plan: Plan, problem: Problem, target: Target, config: Config) -> 
     )
     stages = plan.stages
     if config.stages is None:
-        # With one tile each, CTAs have no mainloop to return to, and gain more from another stage.
-        displaces_stage = spare % stage_bytes(plan, problem) < buffer_bytes
-        if displaces_stage and _is_one_wave(plan, problem, target) and plan.accumulators <= 64:
-            stores_by_tma &= not stores_whole_sectors(plan, problem)
+        if _needs_no_staging(plan, problem, target):
+            stores_by_tma &= spare % stage_bytes(plan, problem) >= buffer_bytes
         room = max(spare - stores_by_tma * buffer_bytes, 0) // stage_bytes(plan, problem)
         # When memory is the limit, a deep queue only lets some SMs starve others.
         stages = min(stages + room, 6 if plan.tile[0] <= 32 else 10)
@@ -69,8 +67,11 @@ def _fill_smem(plan: Plan, problem: Problem, target: Target, config: Config) -> 
     return dataclasses.replace(plan, stages=stages, staging_buffers=buffers)
 
 
-def _is_one_wave(plan: Plan, problem: Problem, target: Target) -> bool:
-    return max_tiles(plan, problem) * plan.cluster_size <= target.multiprocessors
+def _needs_no_staging(plan: Plan, problem: Problem, target: Target) -> bool:
+    """Whether a CTA has one small tile, part of which TMA cannot store. A stage is worth more."""
+    is_one_wave = max_tiles(plan, problem) * plan.cluster_size <= target.multiprocessors
+    is_small = plan.tile[1] % 64 > 0 and plan.accumulators <= 64
+    return is_one_wave and is_small and stores_whole_sectors(plan, problem)
 
 
 def _dynamic_scheduler(plan: Plan, problem: Problem, target: Target) -> bool:
