@@ -12,6 +12,7 @@ from jax_gemm._src.core import target
 from jax_gemm._src.core.formats import Format
 from jax_gemm._src.tuning import sm100
 from jax_gemm._src.tuning.problem import Problem
+from jax_gemm._src.tuning.ranking import sm100_plans
 from jax_gemm._src.tuning.select import select
 
 DENSE = Problem(kind="batched", dtype=np.dtype(bfloat16), m=4096, n=4096, k=4096)
@@ -57,6 +58,12 @@ def test_large_gemms_get_pairs_and_few_rows_are_swapped():
 def test_narrow_tiles_are_for_gemms_that_would_leave_sms_idle():
     assert sm100.is_narrow(choose(dataclasses.replace(DENSE, m=16)))
     assert not sm100.is_narrow(choose(dataclasses.replace(DENSE, m=16, n=16384)))
+
+
+def test_no_plan_is_offered_for_an_fp8_weight_that_the_kernel_would_transpose():
+    gpu, problem = target.named("sm_100a"), dataclasses.replace(DENSE, **FP8)
+    assert sm100_plans(problem, gpu, Config())
+    assert not sm100_plans(dataclasses.replace(problem, w_k_major=False), gpu, Config())
 
 
 def test_forced_choices_are_kept():

@@ -105,6 +105,8 @@ def _unsupported(plan: Plan, problem: Problem, target: Target) -> Iterator[str]:
         yield f"backend 'sm100' needs a B200 or another GPU with tcgen05, not {target.arch}"
     if plan.split_k > 1:
         yield "it does not split K"
+    if problem.transposes_w:
+        yield "it does not transpose an FP8 weight"
     yield from _illegal_shape(plan, problem)
     if problem.gathered and is_paired(plan, problem):
         yield "a pair of CTAs cannot gather rows"
