@@ -59,6 +59,7 @@ FAMILIES = {
     "gated-kn": _family(_WIDE, jobs.gated, cluster=(2, 1), layout="kn"),
     "gated-swapped": _family((48, 256, 64), jobs.gated, swap_ab=True),
     "gated-swapped-float32": _family((48, 256, 64), jobs.gated, swap_ab=True, kept=jobs.F32),
+    "unsorted": _family((16, 256, 64), jobs.unsorted, swap_ab=True),
     "row-sums": _family(_SQUARE, jobs.row_sums),
     "fp8": _family((128, 256, 128), _dense, batch=(3,), k=848, cluster=(2, 1), **_FP8),
     "fp8-64": _family((128, 96, 256), _dense, k=848, block=(64, 64), out=jobs.F32),
