@@ -7,15 +7,6 @@
 #include "ptx/memory.cuh"
 #include "scaling/quantizer.cuh"
 
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef COLS
-#define COLS 2
-#endif
-#ifndef MINB
-#define MINB 6
-#endif
 namespace jax_gemm {
 
 // A CTA takes a tile of 128 x 128 through smem. Eight lanes share a scale block, 16 elements each.
@@ -24,10 +15,10 @@ namespace jax_gemm {
 // quantised too and stored where they came from, which gives a cotangent's dgrad its operand.
 template <Type kElement, int kInputBlock, bool kAlsoRows>
 class QuantizeColumnsKernel {
-  static constexpr int kSize = kQuantizeTileSize, kThreads = THREADS;
+  static constexpr int kSize = kQuantizeTileSize, kThreads = kSize;
   static constexpr int kElements = kQuantizeThreadElements, kLanes = kSize / kElements;
   static constexpr int kBytes = size_of(kElement), kRowChunks = kSize * kBytes / 16;
-  static constexpr int kThreadColumns = COLS;
+  static constexpr int kThreadColumns = 2, kColumnStep = kThreads / kLanes * kThreadColumns;
   static_assert((kElement == Type::kE4M3) == (kInputBlock > 0) && !(kAlsoRows && kInputBlock));
 
   struct SharedStorage {
@@ -43,7 +34,7 @@ class QuantizeColumnsKernel {
   };
 
  public:
-  static constexpr int kCtasPerSm = MINB;
+  static constexpr int kCtasPerSm = 6;
   static constexpr Signature kSignature = {.kind = KernelKind::kQuantizeColumns,
                                            .threads = kThreads,
                                            .smem_bytes = sizeof(SharedStorage),
@@ -55,15 +46,14 @@ class QuantizeColumnsKernel {
 
   static JG_DEVICE void run(const QuantizeColumnsParams& p) {
     SharedStorage& smem = dynamic_smem<SharedStorage>();
-    // Tiles run down the columns, so that a row that is gathered again is still in L2.
-#ifdef ACROSS
-    const uint32_t across = ceil_div(p.columns, kSize);
-    const int block = blockIdx.x / across, column = blockIdx.x % across * kSize;
-#else
-    const int block = blockIdx.x % p.blocks, column = blockIdx.x / p.blocks * kSize;
-#endif
-    const uint32_t row = __ldg(p.row_index + block * kSize + threadIdx.x % kSize);
-    if (threadIdx.x < kSize) smem.rows[threadIdx.x] = row;
+    // Tiles run along the rows, which suits DRAM, unless rows are gathered twice: running down the
+    // columns then finds them in L2.
+    const uint32_t across = ceil_div(p.columns, kSize), tile = blockIdx.x;
+    const bool repeats_rows = p.blocks * (kSize / 2) >= p.input_rows;
+    const int block = repeats_rows ? tile % p.blocks : tile / across;
+    const int column = (repeats_rows ? tile / p.blocks : tile % across) * kSize;
+    const uint32_t row = __ldg(p.row_index + block * kSize + threadIdx.x);
+    smem.rows[threadIdx.x] = row;
     if (__syncthreads_or(int(row) == kUnusedRow)) return;
     load_tile(p, smem, row, column);
     __syncthreads();
@@ -83,11 +73,10 @@ class QuantizeColumnsKernel {
                         row < p.input_rows && byte < p.columns * kBytes);
     }
     if constexpr (kInputBlock > 0) {
-      const uint32_t i = threadIdx.x % kSize, pitch = ceil_div(p.columns, kInputBlock);
+      const uint32_t i = threadIdx.x, pitch = ceil_div(p.columns, kInputBlock);
 #pragma unroll
       for (int own = 0; own < kSize / kInputBlock; ++own) {
         const uint32_t index = column / kInputBlock + own;
-        if (threadIdx.x < kSize)
         ptx::cp_async<4>(smem_address(&smem.input_scales[own][i / kElements][i % kElements]),
                          ptx::row_address(p.input_scales + index, own_row, pitch * 4),
                          own_row < p.input_rows && index < pitch);
@@ -101,10 +90,12 @@ class QuantizeColumnsKernel {
                                       int block, int first_column) {
     const uint32_t lane = threadIdx.x % kLanes;
 #pragma unroll 1
-    for (uint32_t own = threadIdx.x / kLanes * kThreadColumns; own < kSize; own += kThreads / kLanes * kThreadColumns) {
+    for (uint32_t own = threadIdx.x / kLanes * kThreadColumns; own < kSize; own += kColumnStep) {
+      // A lane's rows have the same swizzle, so they lie at a constant stride.
+      const Adjacent* first = &smem.template at<Adjacent>(lane * kElements, own * kBytes);
       Adjacent rows[kElements];
 #pragma unroll
-      for (int i = 0; i < kElements; ++i) rows[i] = smem.template at<Adjacent>(lane * kElements + i, own * kBytes);
+      for (int i = 0; i < kElements; ++i) rows[i] = first[i * kSize / kThreadColumns];
 #pragma unroll
       for (int c = 0; c < kThreadColumns; ++c) {
         float values[kElements];
@@ -148,8 +139,8 @@ class QuantizeColumnsKernel {
   }
 
   // Adjacent elements of a row.
-  struct alignas(kThreadColumns * kBytes) Adjacent {
-    using Word = Conditional<kThreadColumns * kBytes < 4, uint16_t, uint32_t>;
+  struct alignas(kThreadColumns* kBytes) Adjacent {
+    using Word = Conditional < kThreadColumns* kBytes<4, uint16_t, uint32_t>;
     Word words[kThreadColumns * kBytes / sizeof(Word)];
 
     JG_DEVICE float operator[](int i) const {
