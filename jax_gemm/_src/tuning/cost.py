@@ -110,6 +110,8 @@ def cycles(w: Workload, c: Mapping[str, Any]) -> Any:
         + w.w_is_cached * c["cached_w"]
         + w.short_runs * either(w.is_weight_only, c["decoding_short_runs"], c["short_runs"])
         + w.megabytes_in_flight * c["megabyte_in_flight"]
+        # Decoding holds a stage for long, which leaves a short ring little to load into.
+        + w.is_weight_only * c["decoding_short_ring"] / (w.stages - 1) ** 2
     )
     l2 = steps * w.l2_bytes * c["l2_byte"]
 
