@@ -8,7 +8,7 @@ from support.inputs import normal, with_nan
 from support.reference import assert_close, assert_same_bits, f64
 from support.running import run
 
-from jax_gemm._src.backends import cuda, xla
+from jax_gemm._src.backends import cuda
 from jax_gemm._src.core.formats import ZERO_ROW
 
 pytestmark = pytest.mark.gpu
@@ -78,6 +78,16 @@ def test_combine_gives_a_token_the_same_bits_among_many(dtype):
     assert_close(many, shares @ f64(y))
 
 
+def quantized_by_numpy(a, block, smallest_amax):
+    """Values and scales. XLA:CPU is no oracle, since it rounds some near ties the other way."""
+    amax = np.abs(a := a.astype(np.float32))
+    for axis, step in zip((-2, -1), block, strict=True):
+        amax = np.maximum.reduceat(amax, np.arange(0, a.shape[axis], step), axis)
+    scales = np.maximum(amax, np.float32(smallest_amax)) / np.float32(448)
+    spread = scales.repeat(block[0], -2).repeat(block[1], -1)[..., : a.shape[-2], : a.shape[-1]]
+    return (a / spread).clip(-448, 448).astype(float8_e4m3fn), scales
+
+
 @pytest.mark.parametrize(
     ("dtype", "block"),
     [(bfloat16, (1, 128)), (np.float16, (1, 64)), (np.float32, (128, 128)), (bfloat16, (64, 128))],
@@ -87,13 +97,7 @@ def test_quantize_rounds_as_float32_division_does(dtype, block):
     a[0, :128, :128] = 0
     values, scales = jax.tree.leaves(run(lambda a: cuda.quantize(a, block), a))
 
-    amax = np.abs(a.astype(np.float32))
-    for axis, step in zip((1, 2), block, strict=True):
-        amax = np.maximum.reduceat(amax, np.arange(0, a.shape[axis], step), axis)
-    expected = np.maximum(amax, np.float32(1e-4)) / np.float32(448)
-    assert_same_bits(scales, expected)
-    spread = expected.repeat(block[0], 1).repeat(block[1], 2)[:, :300, :1003]
-    assert_same_bits(values, (a.astype(np.float32) / spread).clip(-448, 448).astype(float8_e4m3fn))
+    jax.tree.map(assert_same_bits, (values, scales), quantized_by_numpy(a, block, 1e-4))
 
 
 @pytest.mark.parametrize("shape", [(3, 304, 1008), (2, 300, 128)])
@@ -111,10 +115,13 @@ def test_one_pass_quantises_rows_and_columns(dtype):
     a = normal((300, 333), dtype, scale=1e-12)
     rows = np.random.default_rng(0).integers(ZERO_ROW, 300, 512, dtype=np.int32)
     by_row, by_column = run(cuda.quantize_both_ways, a, rows)
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.device_get(jax.jit(xla.quantize_both_ways)(a, rows))
 
     named = rows[rows >= 0]
-    jax.tree.map(lambda a, b: assert_same_bits(a[named], b[named]), by_row, expected[0])
-    assert_same_bits(by_column.values, expected[1].values)
-    assert_same_bits(by_column.scales.T[:333], expected[1].scales)
+    values, scales = quantized_by_numpy(a[named], (1, 128), 1e-30)
+    assert_same_bits(by_row.values[named], values)
+    assert_same_bits(by_row.scales[named], scales)
+
+    gathered = np.where(rows[:, None] >= 0, a[rows], dtype(0))
+    values, scales = quantized_by_numpy(gathered.T, (1, 128), 1e-30)
+    assert_same_bits(by_column.values, values)
+    assert_same_bits(by_column.scales.T[:333], scales)
