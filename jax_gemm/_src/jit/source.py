@@ -149,7 +149,7 @@ def combine(dtype: np.dtype, out_dtype: np.dtype, chunks: int) -> KernelSource:
 
 def _small_kernel(folder: str, name: str, *arguments: str, finishes: bool = False) -> KernelSource:
     title = name.title().replace("_", "")
-    ctas_per_sm = "Kernel::kCtasPerSm" if folder == "scaling" else 1
+    ctas_per_sm = "Kernel::kCtasPerSm" if folder == "scaling" else "1"
     text = f"""\
 #include "{folder}/{name}.cuh"
 
@@ -161,7 +161,7 @@ using Kernel = {title}Kernel<{", ".join(arguments)}>;
     return KernelSource(name, text)
 
 
-def _entry_points(params: str, ctas_per_sm: int, *, finishes: bool) -> str:
+def _entry_points(params: str, ctas_per_sm: int | str, *, finishes: bool) -> str:
     lines = ['extern "C" { __device__ Signature jax_gemm_signature = Kernel::kSignature; }']
     for suffix, method in [("", "run"), ("_finish", "finish")][: 1 + finishes]:
         lines += [

@@ -5,6 +5,7 @@ Each (token, slot) pair reads its expert by itself, so pairs that share one read
 
 from __future__ import annotations
 
+import functools
 import math
 
 import jax
@@ -47,7 +48,7 @@ def pays(experts: Experts, operands: MoeOperands) -> bool:
 def forward(experts: Experts, operands: MoeOperands, dtype: np.dtype) -> Array:
     x, ids, biases = operands.x, operands.expert_ids, operands.gate_up_bias
     (w, *second), (groups, gather) = operands.w_gate_up, as_groups(ids)
-    shared = {"w_layout": experts.w_layout, "config": experts.config}
+    gemm = functools.partial(UnsortedGemm, w_layout=experts.w_layout, config=experts.config)
 
     # Between two FP8 GEMMs, the second quantises what the first has not rounded.
     hidden_dtype = _F32 if experts.gate_up_block and experts.down_block else x.dtype
@@ -55,13 +56,13 @@ def forward(experts: Experts, operands: MoeOperands, dtype: np.dtype) -> Array:
     fusion = fusions.activation(
         experts.activation, experts.gated, hidden_dtype, bias_dtypes, None, False
     )
-    up = UnsortedGemm(block=experts.gate_up_block, fusion=fusion, **shared)
+    up = gemm(block=experts.gate_up_block, fusion=fusion)
     inputs = (*biases, *operands.captures)
     [hidden] = bind(up, GemmOperands(Operand(x), w, groups, gather, inputs, None, *second))
 
     accumulator = jax.core.ShapedArray((ids.size, x.shape[1]), _F32)
     fused = fuse(accumulator, bias=operands.down_bias, glu=None, epilogue=None, out_dtype=_F32)
-    down = UnsortedGemm(block=experts.down_block, fusion=fused.fusion, **shared)
+    down = gemm(block=experts.down_block, fusion=fused.fusion)
     [y] = bind(down, GemmOperands(Operand(hidden), operands.w_down, groups, None, (*fused.inputs,)))
 
     # A token's rows are adjacent, so XLA can fuse their sum into whatever reads the result.

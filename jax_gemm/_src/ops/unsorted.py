@@ -34,10 +34,10 @@ class UnsortedGemm(GroupedGemm):
         return x
 
     def lower(self, operands: GemmOperands, backend: Backend) -> list[Array]:
-        assert operands.groups
         if self.batch_shape(operands):
             return GroupedGemm(**vars(self)).lower(operands, backend)
         fusion, operands = self.for_backend(operands, backend)
+        assert operands.groups and operands.groups.expert_ids is not None
         return backend.unsorted_gemm(
             operands.x.values,
             operands.w,

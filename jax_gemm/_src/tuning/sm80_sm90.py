@@ -78,7 +78,8 @@ def _tiles(
             return []
         heights, widths = (16,), (32, 48, 64)
     if backend == "sm90" and swap_ab and (problem.is_fp8_wgrad or problem.transposes_w):
-        heights = sorted({*heights, 112})  # the most that leaves room for a scale for each row
+        # The most that leaves room for a scale for each row.
+        heights = tuple(sorted({*heights, 112}))
     tallest = min((height for height in heights if height >= rows), default=heights[-1])
     return [
         (m, n, k)
