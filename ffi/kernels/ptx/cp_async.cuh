@@ -8,9 +8,9 @@ namespace jax_gemm::ptx {
 
 // It takes no cache policy: with one, ptxas 13.0 sometimes emits an illegal instruction. Only a
 // copy of 16 bytes can bypass L1.
-template <int kBytes>
+template <int kBytes, bool kBypassesL1 = kBytes == 16>
 JG_DEVICE void cp_async(uint32_t smem, const void* gmem, bool valid) {
-  if constexpr (kBytes == 16) {
+  if constexpr (kBypassesL1) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem), "l"(gmem),
                  "r"(valid ? 16 : 0)
                  : "memory");

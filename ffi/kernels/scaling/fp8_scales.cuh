@@ -114,9 +114,11 @@ class Fp8StageScales {
         row = exists ? __ldg(p.x.row_index + row) : -1;
         exists = row < p.x.rows;
       }
-      ptx::cp_async<kWidth * 4>(smem_address(&x().at(block, i)),
-                                ptx::row_address(p.scales.x + first_block + block, row, pitch * 4),
-                                exists && first_block + block < pitch);
+      // Through L1, since the CTAs of a row of tiles all ask L2 for the same few lines.
+      ptx::cp_async<kWidth * 4, false>(
+          smem_address(&x().at(block, i)),
+          ptx::row_address(p.scales.x + first_block + block, row, pitch * 4),
+          exists && first_block + block < pitch);
     });
   }
 
