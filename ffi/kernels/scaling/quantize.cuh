@@ -6,6 +6,8 @@
 
 namespace jax_gemm {
 
+constexpr int kThreadsPerSm = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1100 ? 2048 : 1536;
+
 // With kTransposes it also stores the transposed values, which a GEMM along the rows needs.
 template <Type kElement, int kBlockRows, int kBlockColumns, bool kIsGradient, bool kTransposes>
 class QuantizeKernel {
@@ -24,7 +26,7 @@ class QuantizeKernel {
   };
 
  public:
-  static constexpr int kCtasPerSm = 2048 / kThreads;
+  static constexpr int kCtasPerSm = kThreadsPerSm / kThreads;
   static constexpr Signature kSignature = {.kind = KernelKind::kQuantize,
                                            .threads = kThreads,
                                            .smem_bytes = sizeof(SharedStorage),
