@@ -228,6 +228,16 @@ def test_an_fp8_gemm_lists_its_quantisers():
     assert [r.shapes for r in records[:2]] == [("bfloat16[64,128]",), ("bfloat16[256,128]",)]
 
 
+def test_the_pass_that_two_gradients_share_is_listed_once():
+    def loss(x, w):
+        offsets = jnp.zeros(3, jnp.int32)
+        return jg.grouped_fp8_gemm(x, w, offsets, fp8_gradients=True).sum()
+
+    records = jg.explain(jax.grad(loss, (0, 1)))(X, array(2, 256, 128))
+    passes = [r.shapes[0] for r in records if r.operation == "quantize_columns"]
+    assert passes == ["bfloat16[64,256]", "float8_e4m3fn[64,128]"]
+
+
 def test_it_prints_as_a_table():
     records = jg.explain(lambda a, b: (project(*a), project(*b)))((X, W), FLOAT32)
     header, kernel, fallback = str(records).splitlines()

@@ -80,7 +80,7 @@ def explain(function: Callable[..., Any]) -> Callable[..., Explanation]:
 def _records(steps: Iterable[Step]) -> list[Record]:
     records: list[Record] = []
     pads: list[str] = []
-    for step in steps:
+    for step in _without_merged_passes(steps):
         equation = step.equation
         if step.launch:
             records.append(_launch_record(step, tuple(pads)))
@@ -100,6 +100,19 @@ def _records(steps: Iterable[Step]) -> list[Record]:
                 copies = (*records[-1].copies, f"trims {before} to {after}")
                 records[-1] = dataclasses.replace(records[-1], copies=copies)
     return _with_ragged_dot_reasons(records)
+
+
+def _without_merged_passes(steps: Iterable[Step]) -> Iterator[Step]:
+    """A dgrad and a wgrad may each ask for the same pass over a cotangent, which XLA runs once."""
+    first_askers: dict[Any, str] = {}
+    for step in steps:
+        launch = step.launch
+        if launch and step.expansion and launch.name == "quantize_columns":
+            key, asker = (step.site, launch), step.expansion.operation.name
+            if first_askers.setdefault(key, asker) != asker:
+                del first_askers[key]
+                continue
+        yield step
 
 
 def _with_ragged_dot_reasons(records: list[Record]) -> list[Record]:
