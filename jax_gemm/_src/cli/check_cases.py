@@ -19,7 +19,7 @@ import jax_gemm as jg
 
 # The documented bounds on the relative error.
 _BFLOAT16, _FLOAT16, _GRADIENT, _LAYER = 3e-3, 5e-4, 6e-3, 1e-2
-_WEIGHT_ONLY = 4e-3
+_WEIGHT_ONLY, _FP8_GRADIENT = 4e-3, 6e-2
 
 _N, _K, _PACKED_K = 2120, 592, 640
 _EXPERTS = 3
@@ -99,6 +99,12 @@ def grouped_fp8_gemm(rows: int, config: jg.Config) -> Case:
     return Case(_routed(jg.grouped_fp8_gemm, rows, config), (x, w), _by_group(x, w), _BFLOAT16)
 
 
+def grouped_fp8_gemm_gradients(rows: int, config: jg.Config) -> Case:
+    in_fp8 = functools.partial(jg.grouped_fp8_gemm, fp8_gradients=True)
+    function = _gradients(_routed(in_fp8, rows, config))
+    return grouped_gemm_gradients(rows, config)._replace(function=function, bound=_FP8_GRADIENT)
+
+
 def weight_only(format: str, rows: int, config: jg.Config) -> Case:
     """A grouped GEMM that decodes its weight, and x's gradient."""
     w: Any = _block_scaled((_EXPERTS, _N, _PACKED_K), (128, 128))
@@ -117,8 +123,7 @@ def weight_only(format: str, rows: int, config: jg.Config) -> Case:
 def moe(layer: Callable[..., Any], rows: int, config: jg.Config) -> Case:
     """The value of `layer`, which is called as `jg.moe` is, and its gradients in x and weights."""
     tokens, width = rows // 4, 264
-    ids = np.random.default_rng(0).integers(_EXPERTS, size=(tokens, 2), dtype=np.int32)
-    router = _normal(tokens, 2, dtype=np.float32)
+    ids, router = _choices(tokens)
     x, dy = _normal(tokens, _K), _normal(tokens, _K, seed=1)
     w_in, w_out = _weight(_EXPERTS, 2 * width, _K), _weight(_EXPERTS, _K, width)
 
@@ -136,6 +141,22 @@ def moe(layer: Callable[..., Any], rows: int, config: jg.Config) -> Case:
         dw_in[expert] = d_before.T @ _wide(x)
         dx += d_before @ _wide(w_in[expert])
     return Case(function, (dy, x, w_in, w_out), (y, dx, dw_in, dw_out), _LAYER)
+
+
+def moe_of_few_tokens(rows: int, config: jg.Config) -> Case:
+    """Only a layer that is not differentiated leaves its pairs unsorted."""
+    case = moe(jg.moe, 8, config)
+    return case._replace(
+        function=lambda *arrays: jg.moe(*arrays, *_choices(2), config=config),
+        arguments=case.arguments[1:],
+        expected=case.expected[0],
+    )
+
+
+def _choices(tokens: int) -> tuple[Any, Any]:
+    """Each token's two experts, and their router weights."""
+    ids = np.random.default_rng(0).integers(_EXPERTS, size=(tokens, 2), dtype=np.int32)
+    return ids, _normal(tokens, 2, dtype=np.float32)
 
 
 def _with_pair(x: Any, w_in: Any, *rest: Any, config: jg.Config) -> Any:
@@ -183,9 +204,11 @@ def all_cases(backend: str | None) -> dict[str, MakeCase]:
         "fp8_gemm, blocks of 64": partial(fp8_gemm, 64),
         "fp8_gemm, 13 rows": partial(_with_rows, partial(fp8_gemm, 128), 13),
         "grouped_fp8_gemm": grouped_fp8_gemm,
+        "grouped_fp8_gemm, gradients": grouped_fp8_gemm_gradients,
         **weights_only,
         "moe, with gradients": partial(moe, jg.moe),
         "moe, gate and up apart": partial(moe, _with_pair),
+        "moe, 2 tokens": moe_of_few_tokens,
         "route, gather, combine": partial(moe, _from_parts),
     }
 
