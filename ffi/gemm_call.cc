@@ -70,6 +70,12 @@ ffi::Error GemmCall::set_operands(const Buffer& x, const Buffer& w) {
   // x's rows may be padded with zeros where w's need not be, which spares a copy of the weight.
   const bool is_padded = s_.x.k_major && !s_.w.k_major && x_k == ceil_div(p_.k, 8) * 8;
   JG_REQUIRE(x_k == p_.k || is_padded, x, " and ", w, " must have the same K");
+  if (s_.kind == KernelKind::kGroupedWgrad && s_.scale_block > 0) {
+    JG_REQUIRE(x.rank() == 3 && w.rank() == 3 && x.axis(0) == w.axis(0) && p_.k == s_.scale_block &&
+                   x.axis(0) <= kMaxRows / p_.k,
+               x, " and ", w, " must have a matrix for each scale block of K");
+    p_.k *= x.axis(0);
+  }
   const int parts_in_w = s_.pairing == Pairing::kHalves ? 1 : s_.parts;
   JG_REQUIRE(parts_in_w == 1 || w_n % (s_.w.k_major ? 2 : 16) == 0, w,
              " must have two aligned halves");
@@ -224,7 +230,8 @@ ffi::Error GemmCall::set_row_groups(const Buffer& bounds, bool are_sizes, bool h
 
 ffi::Error GemmCall::set_contracted_groups(const Buffer& bounds, bool are_sizes, bool has_ids,
                                            int experts) {
-  JG_REQUIRE(x_.rank() == 2 && w_.rank() == 2, x_, " and ", w_, " must be matrices");
+  JG_REQUIRE(s_.scale_block > 0 || (x_.rank() == 2 && w_.rank() == 2), x_, " and ", w_,
+             " must be matrices");
   JG_REQUIRE(experts > 0, "experts must be positive, got ", experts);
   result_rows_ = int64_t{experts} * p_.m;
   return set_groups(bounds, are_sizes, has_ids, experts);

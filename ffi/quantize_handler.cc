@@ -6,15 +6,6 @@
 namespace jax_gemm {
 namespace {
 
-ffi::Error take_values(BufferList<ffi::RemainingRets>& results, const char* name, int64_t rows,
-                       int64_t columns, Buffer& values) {
-  JG_RETURN_IF_ERROR(results.take(name, values));
-  JG_RETURN_IF_ERROR(values.check(Type::kE4M3, 2));
-  JG_REQUIRE(columns % kQuantizeThreadElements == 0, values, " must have a multiple of ",
-             kQuantizeThreadElements, " columns");
-  return values.check_size(rows, columns);
-}
-
 ffi::Error quantize(cuda::Stream stream, KernelImage image, ffi::AnyBuffer input_buffer,
                     ffi::Result<ffi::AnyBuffer> values_buffer,
                     ffi::ResultBuffer<ffi::F32> scales_buffer, ffi::RemainingRets others) {
@@ -39,8 +30,11 @@ ffi::Error quantize(cuda::Stream stream, KernelImage image, ffi::AnyBuffer input
   BufferList results(others);
   Buffer transposed;
   if (s.ports.output_count > 2) {
-    JG_RETURN_IF_ERROR(take_values(results, "the transposed values", input.rows() / rows * columns,
-                                   rows, transposed));
+    JG_RETURN_IF_ERROR(results.take("the transposed values", transposed));
+    JG_RETURN_IF_ERROR(transposed.check(Type::kE4M3, 2));
+    JG_REQUIRE(rows % kQuantizeThreadElements == 0, transposed, " must have a multiple of ",
+               kQuantizeThreadElements, " columns");
+    JG_RETURN_IF_ERROR(transposed.check_size(input.rows() / rows * columns, rows));
   }
   JG_RETURN_IF_ERROR(results.check_finished("results"));
   JG_RETURN_IF_ERROR(check_apart({input}, {values, scales, transposed}));
@@ -54,8 +48,8 @@ ffi::Error quantize(cuda::Stream stream, KernelImage image, ffi::AnyBuffer input
 }
 
 ffi::Error quantize_columns(cuda::Stream stream, KernelImage image, ffi::AnyBuffer input_buffer,
-                            ffi::BufferR1<ffi::S32> index_buffer,
-                            std::optional<ffi::BufferR2<ffi::F32>> input_scales_buffer,
+                            ffi::BufferR1<ffi::S32> index_buffer, bool is_ordered,
+                            ffi::RemainingArgs other_arguments,
                             ffi::Result<ffi::AnyBuffer> values_buffer,
                             ffi::ResultBuffer<ffi::F32> scales_buffer, ffi::RemainingRets others) {
   Launcher launcher(stream);
@@ -69,39 +63,55 @@ ffi::Error quantize_columns(cuda::Stream stream, KernelImage image, ffi::AnyBuff
   JG_REQUIRE(index.columns() % s.scale_rows == 0, index, " must be whole blocks of ", s.scale_rows);
   const int blocks = index.columns() / s.scale_rows;
   JG_RETURN_IF_ERROR(values.check(Type::kE4M3, 2));
-  JG_RETURN_IF_ERROR(values.check_size(input.columns(), index.columns()));
+  JG_RETURN_IF_ERROR(values.check_size(blocks * input.columns(), s.scale_rows));
   JG_RETURN_IF_ERROR(scales.check_size(blocks, input.columns()));
-  JG_REQUIRE(input_scales_buffer.has_value() == (s.scale_block > 0), input,
-             " must come with scales if and only if it is FP8");
+
+  BufferList arguments(other_arguments);
   Buffer input_scales;
-  if (input_scales_buffer) {
-    input_scales = Buffer("a's scales", *input_scales_buffer);
+  if (s.scale_block > 0) {
+    JG_RETURN_IF_ERROR(arguments.take("a's scales", input_scales));
+    JG_RETURN_IF_ERROR(input_scales.check(Type::kF32, 2, 4));
     JG_RETURN_IF_ERROR(
         input_scales.check_size(input.rows(), ceil_div(input.columns(), s.scale_block)));
   }
 
   const int64_t column_tiles = ceil_div(input.columns(), kQuantizeTileSize);
   BufferList results(others);
-  Buffer row_values, row_scales;
+  Buffer destinations, row_values, row_scales;
+  int64_t output_rows = 0;
   if (s.ports.output_count > 2) {
-    JG_RETURN_IF_ERROR(
-        take_values(results, "the rows' values", input.rows(), input.columns(), row_values));
+    JG_RETURN_IF_ERROR(arguments.take("the rows' destinations", destinations));
+    JG_RETURN_IF_ERROR(destinations.check_indices());
+    JG_RETURN_IF_ERROR(destinations.check_size(1, index.columns()));
+    JG_RETURN_IF_ERROR(results.take("the rows' values", row_values));
+    JG_RETURN_IF_ERROR(row_values.check(Type::kE4M3, 2));
+    JG_RETURN_IF_ERROR(row_values.check_size(output_rows = row_values.rows(), input.columns()));
     JG_RETURN_IF_ERROR(results.take("the rows' scales", row_scales));
     JG_RETURN_IF_ERROR(row_scales.check(Type::kF32, 2, 4));
-    JG_RETURN_IF_ERROR(row_scales.check_size(input.rows(), column_tiles));
+    JG_RETURN_IF_ERROR(row_scales.check_size(output_rows, column_tiles));
   }
+  Buffer order;
+  if (is_ordered) {
+    JG_RETURN_IF_ERROR(arguments.take("the blocks' order", order));
+    JG_RETURN_IF_ERROR(order.check_indices());
+    JG_RETURN_IF_ERROR(order.check_size(1, blocks));
+  }
+  JG_RETURN_IF_ERROR(arguments.check_finished("arguments"));
   JG_RETURN_IF_ERROR(results.check_finished("results"));
-  JG_RETURN_IF_ERROR(
-      check_apart({input, index, input_scales}, {values, scales, row_values, row_scales}));
+  JG_RETURN_IF_ERROR(check_apart({input, index, input_scales, destinations, order},
+                                 {values, scales, row_values, row_scales}));
 
   QuantizeColumnsParams params = {input.data(),
                                   input_scales.data<float>(),
                                   index.data<int>(),
+                                  order.data<int>(),
+                                  destinations.data<int>(),
                                   values.data(),
                                   scales.data<float>(),
                                   row_values.data(),
                                   row_scales.data<float>(),
                                   int(input.rows()),
+                                  int(output_rows),
                                   int(input.columns()),
                                   blocks};
   return launcher.launch(launcher.kernel().entry, &params, blocks * column_tiles);
@@ -113,7 +123,8 @@ JG_DEFINE_HANDLER(quantize_columns_handler, quantize_columns,
                   bind_kernel()
                       .Arg<ffi::AnyBuffer>()
                       .Arg<ffi::BufferR1<ffi::S32>>()
-                      .OptionalArg<ffi::BufferR2<ffi::F32>>()
+                      .Attr<bool>("is_ordered")
+                      .RemainingArgs()
                       .Ret<ffi::AnyBuffer>()
                       .Ret<ffi::Buffer<ffi::F32>>()
                       .RemainingRets());

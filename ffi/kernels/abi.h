@@ -299,11 +299,13 @@ struct QuantizeColumnsParams {
   const char* input;
   const float* input_scales;
   const int* row_index;
-  char* values;      // [columns, blocks * 128]
-  float* scales;     // [blocks, columns]
-  char* row_values;  // of the input's shape
+  const int* order;         // in which to take the blocks, if not their own
+  const int* destinations;  // of the same rows, in row_values
+  char* values;             // [blocks, columns, 128]
+  float* scales;            // [blocks, columns]
+  char* row_values;         // [output_rows, columns]
   float* row_scales;
-  int input_rows, columns, blocks;
+  int input_rows, output_rows, columns, blocks;
 };
 
 struct RouteParams {

@@ -20,6 +20,7 @@ struct KernelTraits : Plan {
   static constexpr bool kScaled = Plan::kScaleBlock > 0;
   static constexpr bool kWeightOnly = Plan::kWFormat.code != Code::kNone;
   static constexpr bool kTransposesW = kScaled && !Plan::kWKMajor;
+  static constexpr bool kIsFp8Wgrad = kScaled && Plan::kKind == KernelKind::kGroupedWgrad;
 
   // The CTAs that work on one cluster tile either multicast their loads or split K.
   static constexpr int kMulticastSize = Plan::kClusterM * Plan::kClusterN;
@@ -42,10 +43,10 @@ struct KernelTraits : Plan {
                                    : kWeightOnly ? Type::kE4M3
                                                  : Plan::kElement;
   using X = OperandTile<Plan::kElement, 1, Plan::kTileM, Plan::kTileK, 1, Plan::kXKMajor,
-                        box_rows(Plan::kTileM, Plan::kClusterN, kXByTma)>;
+                        box_rows(Plan::kTileM, Plan::kClusterN, kXByTma), kIsFp8Wgrad>;
   using W =
       OperandTile<kStoredW, kPacked ? 4 : 1, Plan::kTileN, Plan::kTileK, kParts, Plan::kWKMajor,
-                  box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false)>;
+                  box_rows(kTileColumns, kParts > 1 ? 1 : Plan::kClusterM, false), kIsFp8Wgrad>;
   static constexpr bool kXHasShortBox = Plan::kKind != KernelKind::kUnsorted && kXByTma &&
                                         X::kKMajor && (X::kBoxRows > kShortBoxRows) &&
                                         X::kBoxRows % kShortBoxRows == 0;
@@ -100,8 +101,7 @@ struct KernelTraits : Plan {
                 "a cluster either multicasts or splits K");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
   static_assert(!kScaled || Plan::kXKMajor, "the tensor cores cannot transpose FP8");
-  static_assert(!kScaled || Plan::kKind != KernelKind::kGroupedWgrad ||
-                    Plan::kTileK == Plan::kScaleBlock,
+  static_assert(!kIsFp8Wgrad || Plan::kTileK == Plan::kScaleBlock,
                 "a K-major stage cannot stop at the end of a group, which is whole scale blocks");
   static_assert(Plan::kPairing == Pairing::kNone || Plan::kKind == KernelKind::kGrouped ||
                 Plan::kKind == KernelKind::kUnsorted);
@@ -141,7 +141,10 @@ struct WarpCoord {
   int a, b;
 
   // Fragments are interleaved along A, so that a tile with few rows still occupies every warp.
+  // Those of a transposed w are adjacent, so that they share a scale.
   JG_DEVICE int position_a(int fragment) const {
+    if constexpr (Traits::kTransposesW)
+      return (a * Traits::kPartFragmentsA + fragment) * Traits::kMmaRows;
     return (fragment * Traits::kWarpLayoutA + a) * Traits::kMmaRows;
   }
   JG_DEVICE int position_b(int fragment) const {

@@ -191,8 +191,8 @@ def fp8_wgrad(*, ids=IDS):
 
     def function(config, a, b, offsets, ids, rows):
         blocks = RowBlocks.of(Groups(offsets, ids), ROWS)
-        a = cuda.quantize_columns(Operand(a), blocks.rows_of(None))
-        b = cuda.quantize_columns(_operand(b), blocks.rows_of(rows))
+        a = cuda.quantize_columns(Operand(a), blocks.rows, None)
+        b = cuda.quantize_columns(_operand(b), blocks.rows, rows)
         options = {"experts": experts, "out_dtype": F32, "config": config}
         return cuda.grouped_wgrad(a, b, blocks.groups, **options)
 

@@ -64,7 +64,7 @@ def test_quantize(arch, dtype, block):
 def test_quantize_columns(arch, dtype):
     a = as_operand("a", normal((8, 256), dtype) if dtype else block_scaled((8, 256), (1, 64)))
     function, a = (cuda.quantize_both_ways, a.values) if dtype else (cuda.quantize_columns, a)
-    build(arch, function, a, np.zeros(128, np.int32)).assert_keeps_to_registers()
+    build(arch, function, a, np.zeros(128, np.int32), None).assert_keeps_to_registers()
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

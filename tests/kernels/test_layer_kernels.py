@@ -111,11 +111,14 @@ def test_quantize_stores_the_transpose_too(shape):
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float32])
-def test_one_pass_quantises_rows_and_columns(dtype):
-    a = normal((300, 333), dtype, scale=1e-12)
-    rows = np.random.default_rng(0).integers(ZERO_ROW, 300, 512, dtype=np.int32)
-    by_row, by_column = run(cuda.quantize_both_ways, a, rows)
+@pytest.mark.parametrize("tokens", [None, 100])
+def test_one_pass_quantises_rows_and_columns(dtype, tokens):
+    a, rng = normal((tokens or 300, 333), dtype, scale=1e-12), np.random.default_rng(0)
+    rows = rng.integers(ZERO_ROW, 300, 512, dtype=np.int32)
+    gather = tokens and rng.integers(tokens, size=300, dtype=np.int32)
+    by_row, by_column = run(cuda.quantize_both_ways, a, rows, gather)
 
+    a = a[gather] if tokens else a
     named = rows[rows >= 0]
     values, scales = quantized_by_numpy(a[named], (1, 128), 1e-30)
     assert_same_bits(by_row.values[named], values)
@@ -123,5 +126,5 @@ def test_one_pass_quantises_rows_and_columns(dtype):
 
     gathered = np.where(rows[:, None] >= 0, a[rows], dtype(0))
     values, scales = quantized_by_numpy(gathered.T, (1, 128), 1e-30)
-    assert_same_bits(by_column.values, values)
+    assert_same_bits(np.concatenate(by_column.values, axis=1), values)
     assert_same_bits(by_column.scales.T[:333], scales)

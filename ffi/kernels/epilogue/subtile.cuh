@@ -57,7 +57,9 @@ struct Subtile {
   JG_DEVICE bool empty() const { return row >= row_end || column >= column_end; }
   JG_DEVICE bool has_row(int i) const { return row_of(i) < row_end; }
   JG_DEVICE bool has_column(int i) const {
-    return column_of(i) < column_end &&
+    // Comparing a constant takes no register for each column.
+    const int offset = Traits::kSwapAB ? i % 4 / 2 * 8 : i / 4 * 8 + i % 2;
+    return offset < column_end - column_of(0) &&
            (Traits::Planes::kCount == 1 || column_of(i) >= column_begin);
   }
 };

@@ -16,14 +16,15 @@ struct OperandSlice {
   Span mn;          // along M for x, along N for w
   int part_stride;  // from gate to up
   int k_end;
+  int matrix_rows;
 };
 
 JG_DEVICE OperandSlice x_slice(const Params& p, const Work& work) {
-  return {work.x_matrix * p.x.rows, work.m, 0, work.k.end};
+  return {work.x_matrix * p.x.rows, work.m, 0, work.k.end, p.x.rows};
 }
 
 JG_DEVICE OperandSlice w_slice(const Params& p, const Work& work) {
-  return {work.w_matrix * p.w.rows, work.n, p.up_offset, work.k.end};
+  return {work.w_matrix * p.w.rows, work.n, p.up_offset, work.k.end, p.w.rows};
 }
 
 // Only for a kernel that has a pairing.
@@ -38,8 +39,9 @@ struct Box {
 };
 
 // Each stored element holds kPacking values. A box's column counts elements, and all else values.
+// With kStacksK, gmem has a K-major matrix for each kTileK values of K, so a tile is contiguous.
 template <Type kStored, int kPacking, int kTileMN, int kTileK, int kPartCount, bool kIsKMajor,
-          int kKMajorBoxRows>
+          int kKMajorBoxRows, bool kStacksK>
 struct OperandTile {
   static constexpr int kMN = kTileMN;
   static constexpr int kParts = kPartCount;
@@ -74,12 +76,18 @@ struct OperandTile {
     const int position = slice.mn.begin + origin(i) % kPartMN;
     const int part_start = origin(i) / kPartMN * slice.part_stride;
     if constexpr (kKMajor) {
-      return {slice.first_row + part_start + position, clamp(slice.mn.end - position, 0, kBoxRows),
-              stored_column(k + i % kPanels * kRowElements)};
+      return box_at(slice, part_start + position, clamp(slice.mn.end - position, 0, kBoxRows),
+                    k + i % kPanels * kRowElements);
     } else {
       return {slice.first_row + k, min(slice.k_end - k, kBoxRows),
               stored_column(part_start + position)};
     }
+  }
+
+  // A K-major box of `rows` rows from `position` along m or n.
+  static JG_DEVICE Box box_at(const OperandSlice& slice, int position, int rows, uint32_t k) {
+    if constexpr (kStacksK) return {int(k / kTileK) * slice.matrix_rows + position, rows, 0};
+    return {slice.first_row + position, rows, stored_column(k)};
   }
 
   // The smem offset of a 16-byte chunk in row `first_row + row`. The first is a multiple of 8.

@@ -18,6 +18,7 @@ class CombineKernel {
   static constexpr int kRowsInFlight = 8 / kLoads / kChunks;
 
  public:
+  static constexpr int kCtasPerSm = 1;
   static constexpr Signature kSignature = {
       .kind = KernelKind::kCombine,
       .threads = kWarps * kWarpSize,

@@ -28,6 +28,7 @@ class RouteKernel {
   };
 
  public:
+  static constexpr int kCtasPerSm = 1;
   static constexpr Signature kSignature = {.kind = KernelKind::kRoute,
                                            .threads = kThreads,
                                            .smem_bytes = sizeof(SharedStorage),

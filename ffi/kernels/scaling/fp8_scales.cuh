@@ -71,13 +71,13 @@ class Fp8StageScales {
   template <int kThreads>
   JG_DEVICE void copy(const Params& p, const Work& work, int k) {
     const uint32_t block = uint32_t(k) / Traits::kScaleBlock;
-    if constexpr (Traits::kKind == KernelKind::kGroupedWgrad) {
+    if constexpr (Traits::kIsFp8Wgrad) {
       copy_by_block<kThreads, Traits::kTileM>(x(), p.scales.x, block, p.m, work.m);
       copy_by_block<kThreads, Traits::kTileN>(w(), p.scales.w.values, block, p.n, work.n);
     } else {
       // Four bytes at a time, the scales need neither a transpose nor any alignment.
       constexpr bool kMayCopyFour =
-          X::kHasAdjacentBlocks && kBlocks % 4 == 0 && !Traits::kGatherX && !Traits::kQuantizesX;
+          X::kHasAdjacentBlocks && kBlocks % 4 == 0 && !Traits::kQuantizesX;
       const uint32_t starts = block | p.scales.k_blocks | uint64_t(p.scales.x) / sizeof(float);
       if (kMayCopyFour && starts % 4 == 0) {
         copy_x<kThreads, kMayCopyFour ? 4 : 1>(p, work, block);

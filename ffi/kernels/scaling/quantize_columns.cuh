@@ -1,5 +1,6 @@
 // Makes an operand of an FP8 wgrad, in one pass: gathers rows, quantises each column in blocks of
-// 128 of them, and stores the transpose, since FP8 tensor cores read only K-major operands.
+// 128 of them, and stores each block's transpose, since FP8 tensor cores read only K-major
+// operands.
 #pragma once
 
 #include "element.cuh"
@@ -12,7 +13,7 @@ namespace jax_gemm {
 // A CTA takes a tile of 128 x 128 through smem. Eight lanes share a scale block, 16 elements each.
 //
 // An FP8 input has a scale for each kInputBlock columns of a row. With kAlsoRows, the rows are
-// quantised too and stored where they came from, which gives a cotangent's dgrad its operand.
+// quantised too, which gives a cotangent's dgrad an operand that it need not gather.
 template <Type kElement, int kInputBlock, bool kAlsoRows>
 class QuantizeColumnsKernel {
   static constexpr int kSize = kQuantizeTileSize, kThreads = kSize;
@@ -23,7 +24,7 @@ class QuantizeColumnsKernel {
 
   struct SharedStorage {
     uint4 chunks[kSize][kRowChunks];
-    uint32_t rows[kSize];
+    uint32_t rows[kSize], destinations[kSize];
     alignas(16) float input_scales[2][kLanes][kElements + 4];
 
     // The swizzle puts the same column of a scale block's eight lanes in different banks.
@@ -46,13 +47,15 @@ class QuantizeColumnsKernel {
 
   static JG_DEVICE void run(const QuantizeColumnsParams& p) {
     SharedStorage& smem = dynamic_smem<SharedStorage>();
-    // Tiles run along the rows, which suits DRAM, unless rows are gathered twice: running down the
-    // columns then finds them in L2.
-    const uint32_t across = ceil_div(p.columns, kSize), tile = blockIdx.x;
-    const bool repeats_rows = p.blocks * (kSize / 2) >= p.input_rows;
-    const int block = repeats_rows ? tile % p.blocks : tile / across;
-    const int column = (repeats_rows ? tile / p.blocks : tile % across) * kSize;
+    // Tiles run along the rows, which suits DRAM.
+    const uint32_t across = ceil_div(p.columns, kSize), turn = blockIdx.x / across;
+    const uint32_t block = p.order ? __ldg(p.order + turn) : turn;
+    if (block >= p.blocks) return;
+    const int column = blockIdx.x % across * kSize;
     const uint32_t row = __ldg(p.row_index + block * kSize + threadIdx.x);
+    if constexpr (kAlsoRows) {
+      smem.destinations[threadIdx.x] = __ldg(p.destinations + block * kSize + threadIdx.x);
+    }
     smem.rows[threadIdx.x] = row;
     if (__syncthreads_or(int(row) == kUnusedRow)) return;
     load_tile(p, smem, row, column);
@@ -107,9 +110,9 @@ class QuantizeColumnsKernel {
         const Quantizer quantizer = quantizer_for(values);
         const int64_t column = first_column + own + c;
         if (column >= p.columns) continue;
-        reinterpret_cast<uint4*>(p.values)[(column * p.blocks + block) * kLanes + lane] =
-            quantizer.pack_16(values);
-        if (lane == 0) p.scales[int64_t{block} * p.columns + column] = quantizer.scale();
+        const int64_t index = int64_t{block} * p.columns + column;
+        reinterpret_cast<uint4*>(p.values)[index * kLanes + lane] = quantizer.pack_16(values);
+        if (lane == 0) p.scales[index] = quantizer.scale();
       }
     }
   }
@@ -125,8 +128,8 @@ class QuantizeColumnsKernel {
         decode_chunk<kElement>(values + e, smem.template at<uint4>(i, (own + e) * kBytes));
       }
       const Quantizer quantizer = quantizer_for(values);
-      const int64_t row = smem.rows[i], column = first_column + own;
-      if (row >= p.input_rows || column >= p.columns) continue;
+      const int64_t row = smem.destinations[i], column = first_column + own;
+      if (row >= p.output_rows || column >= p.columns) continue;
       *reinterpret_cast<uint4*>(p.row_values + row * p.columns + column) =
           quantizer.pack_16(values);
       if (own == 0)

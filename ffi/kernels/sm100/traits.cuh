@@ -36,10 +36,9 @@ struct Sm100Traits : Base {
   static constexpr int kCtaGroup = kPaired ? 2 : 1;
 
   // One CTA's part of B. If B is gated, a pair's halves are gate and up.
-  using LocalB =
-      OperandTile<Base::kElement, 1, B::kMN / kCtaGroup, Base::kTileK, kPaired ? 1 : B::kParts,
-                  B::kKMajor,
-                  kPaired ? Base::box_rows(B::kMN / 2, kClusterA / 2, false) : B::kBoxRows>;
+  using LocalB = OperandTile<
+      Base::kElement, 1, B::kMN / kCtaGroup, Base::kTileK, kPaired ? 1 : B::kParts, B::kKMajor,
+      kPaired ? Base::box_rows(B::kMN / 2, kClusterA / 2, false) : B::kBoxRows, Base::kIsFp8Wgrad>;
   static constexpr int kOffsetA = Base::kSwapAB ? LocalB::kBytes : 0;
   static constexpr int kOffsetB = Base::kSwapAB ? 0 : A::kBytes;
   static constexpr int kStageBytes = A::kBytes + LocalB::kBytes;

@@ -20,6 +20,10 @@ class Fp8Mma {
   // The partial accumulator must fit in registers beside the total.
   static constexpr int kPieces = Traits::kFragmentsA * B::kMN + kWidth > 384 ? 2 : 1;
   static constexpr int kPiece = kWidth / kPieces;
+  // Whether a block's partials have the same scales of A, and so the same products with B's.
+  static constexpr bool kSharesScale =
+      kFragments == 1 || (Traits::kTransposesW && Traits::kParts == 1 &&
+                          Traits::kScaleRun % (kFragments * Traits::kMmaRows) == 0);
 
  public:
   JG_DEVICE Fp8Mma(uint32_t tiles_smem, int first_stage, WarpCoord<Traits> coord)
@@ -41,7 +45,8 @@ class Fp8Mma {
       const int column = i / kFragments % kPieces * kPiece;
       float partial[kPiece / 2];
       issue(partial, stage, block, a, column);
-      promotion.read_a(scales, first_block + block, coord_, a);
+      if (i % kBlockPartials == 0 || !kSharesScale)
+        promotion.read_a(scales, first_block + block, coord_, a);
       if (a == 0) promotion.read_b(scales, first_block + block, coord_, column / 8);
       if (i == kPartials - 1) stage = next_stage();
       ptx::wgmma_wait<0>();

@@ -114,11 +114,13 @@ class Backend(Protocol):
         With `transposes`, the result has its `transposed` too.
         """
 
-    def quantize_columns(self, a: Operand, rows: Array) -> Operand:
-        """`a[rows].T`, quantised as a gradient in `WGRAD_BLOCK`. `rows` is whole blocks."""
+    def quantize_columns(self, a: Operand, rows: Array, gather: Array | None) -> Operand:
+        """`a[gather][rows]` in transposed blocks `[blocks, C, 128]`, quantised as a gradient."""
 
-    def quantize_both_ways(self, a: Array, rows: Array) -> tuple[Operand, Operand]:
-        """A gradient's `quantize` in `WGRAD_BLOCK`, and its `quantize_columns`, from one pass.
+    def quantize_both_ways(
+        self, a: Array, rows: Array, gather: Array | None
+    ) -> tuple[Operand, Operand]:
+        """From one pass, a gradient's `a[gather]` in `WGRAD_BLOCK`, and its `quantize_columns`.
 
         The first may hold anything in the rows that `rows` does not name.
         """

@@ -27,7 +27,8 @@ Fp8Block = tuple[int, int]
 # DeepSeek-V3's, for a weight that comes unquantised.
 TRAINING_BLOCK: Fp8Block = (128, 128)
 # An FP8 wgrad's operands are transposed, and so have a scale for each 128 of a column's rows.
-WGRAD_BLOCK: Fp8Block = (1, 128)
+BLOCK_ROWS = 128
+WGRAD_BLOCK: Fp8Block = (1, BLOCK_ROWS)
 # In the index of those rows: a row of zeros, and a row of a block that no group has.
 ZERO_ROW, UNUSED_ROW = -1, -2
 

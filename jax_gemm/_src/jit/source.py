@@ -149,13 +149,12 @@ def combine(dtype: np.dtype, out_dtype: np.dtype, chunks: int) -> KernelSource:
 
 def _small_kernel(folder: str, name: str, *arguments: str, finishes: bool = False) -> KernelSource:
     title = name.title().replace("_", "")
-    ctas_per_sm = "Kernel::kCtasPerSm" if folder == "scaling" else "1"
     text = f"""\
 #include "{folder}/{name}.cuh"
 
 namespace jax_gemm {{
 using Kernel = {title}Kernel<{", ".join(arguments)}>;
-{_entry_points(f"{title}Params", ctas_per_sm, finishes=finishes)}
+{_entry_points(f"{title}Params", "Kernel::kCtasPerSm", finishes=finishes)}
 }}
 """
     return KernelSource(name, text)

@@ -77,7 +77,7 @@ class GroupedGemm(OnGroups[GemmOperands], Gemm):
         x, groups = jax.tree.map(fold_x, x), fold.groups(w.shape)
         if self.block and not x.format:
             blocks = RowBlocks.of(groups, fold.count * fold.rows)
-            x, _ = backend.quantize_both_ways(x.values, blocks.rows_of(x_rows))
+            x, x_rows = backend.quantize_both_ways(x.values, blocks.rows, x_rows)[0], None
         results = backend.grouped_gemm(
             x,
             jax.tree.map(fold.of_experts, w),

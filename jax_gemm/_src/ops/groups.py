@@ -86,9 +86,9 @@ class PerExpert(OnGroups[Operands]):
         if in_fp8:
             blocks = RowBlocks.of(groups, fold.count * rows)
             a, b = (
-                backend.quantize_both_ways(c.values, blocks.rows_of(index))[1]
+                backend.quantize_both_ways(c.values, blocks.rows, index)[1]
                 if name == shared and not c.format
-                else backend.quantize_columns(c, blocks.rows_of(index))
+                else backend.quantize_columns(c, blocks.rows, index)
                 for name, c, index in (("a", a, a_rows), ("b", b, b_rows))
             )
             groups, a_rows, b_rows = blocks.groups, None, None

@@ -11,10 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_gemm._src.backends.xla.groups import pick, read_offsets
-from jax_gemm._src.core.formats import UNUSED_ROW, WGRAD_BLOCK, ZERO_ROW, Fp8Block
+from jax_gemm._src.core.formats import BLOCK_ROWS, UNUSED_ROW, ZERO_ROW, Fp8Block
 from jax_gemm._src.core.operands import Groups
-
-BLOCK_ROWS = WGRAD_BLOCK[1]
 
 
 def can_share_cotangent(block: Fp8Block | None) -> bool:
@@ -41,9 +39,3 @@ class RowBlocks(NamedTuple):
         padding = jnp.where(first < end, jnp.int32(ZERO_ROW), UNUSED_ROW)
         index = jnp.where(source < end[:, None], source, padding[:, None])
         return cls(Groups(padded, groups.expert_ids), index.ravel())
-
-    def rows_of(self, gather: Array | None) -> Array:
-        """The rows of an array, if the unpadded ones are its rows `gather`."""
-        if gather is None:
-            return self.rows
-        return jnp.where(self.rows < 0, self.rows, pick(gather, self.rows))

@@ -38,8 +38,10 @@ def cannot_implement(plan: Plan, problem: Problem, target: Target) -> str | None
 def spills(plan: Plan, problem: Problem) -> bool:
     """Whether the plan works but keeps some values in local memory, as in a layer's dgrad."""
     is_crowded = problem.row_block and problem.tile_arrays > 1
-    is_plain = not (problem.w_format or problem.scale_block) and problem.epilogue_cost <= 32
-    room = 96 if is_plain and plan.backend == "sm90" else 64
+    room = 64
+    if plan.backend == "sm90" and problem.epilogue_cost <= 32 and not problem.reads_w:
+        # FP8's epilogue takes the partial accumulator's registers, unless gathering warps do.
+        room = 96 if not problem.scale_block else 64 if problem.gathered or plan.swap_ab else 128
     return bool(plan.backend != "mma" and is_crowded and plan.accumulators > room)
 
 

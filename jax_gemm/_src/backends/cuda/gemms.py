@@ -19,7 +19,7 @@ from jax_gemm._src.backends.cuda import fused, launch, quantization, weights
 from jax_gemm._src.backends.cuda.padding import pad_axis, pad_parts, round_up, trim_axis
 from jax_gemm._src.core import target
 from jax_gemm._src.core.config import Config, for_gradient
-from jax_gemm._src.core.formats import FP8, Format, Fp8Block
+from jax_gemm._src.core.formats import BLOCK_ROWS, FP8, Format, Fp8Block
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion, Result
 from jax_gemm._src.jit import source
@@ -213,6 +213,7 @@ def grouped_wgrad(
     p, q = _mn(a, k_major), _mn(b, k_major)
     if 0 in (experts, groups.count, *a.shape, *b.shape):
         return jnp.zeros((experts, p, q), out_dtype)
+    rows = len(a.values) * (BLOCK_ROWS if k_major else 1) if a_rows is None else len(a_rows)
     if not k_major:
         a, b = (Operand(pad_axis(c.values, 1, round_up(c.shape[1], 8))) for c in (a, b))
     [result] = _launch(
@@ -223,7 +224,7 @@ def grouped_wgrad(
             k_major,
             k_major,
             kind="grouped_wgrad",
-            k=_mn(a, not k_major) if a_rows is None else a_rows.shape[0],
+            k=rows,
             batch=experts,
             groups=groups.count,
             gathered="x" if a_rows is not None else "w" if b_rows is not None else None,

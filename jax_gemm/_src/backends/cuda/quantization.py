@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_gemm._src.backends.cuda import launch
 from jax_gemm._src.backends.cuda.padding import pad_axis, round_up, trim_axis
+from jax_gemm._src.backends.xla.groups import through
 from jax_gemm._src.core import target
-from jax_gemm._src.core.formats import FP8, TRAINING_BLOCK, WGRAD_BLOCK, Block, Format, scales_shape
+from jax_gemm._src.core.formats import (
+    BLOCK_ROWS,
+    FP8,
+    TRAINING_BLOCK,
+    WGRAD_BLOCK,
+    Block,
+    Format,
+    scales_shape,
+)
 from jax_gemm._src.core.operands import Operand
 from jax_gemm._src.jit import source
 
@@ -42,30 +52,45 @@ def quantize(
     return Operand(values, scales, format=Format("fp8", block), transposed=transposed)
 
 
-def quantize_columns(a: Operand, rows: Array) -> Operand:
-    return _quantize_tiles(a, rows, also_rows=False)[0]
+def quantize_columns(a: Operand, rows: Array, gather: Array | None) -> Operand:
+    return _quantize_tiles(a, rows, gather, also_rows=False)[0]
 
 
-def quantize_both_ways(a: Array, rows: Array) -> tuple[Operand, Operand]:
-    by_column, (values, scales) = _quantize_tiles(Operand(a), rows, also_rows=True)
+def quantize_both_ways(a: Array, rows: Array, gather: Array | None) -> tuple[Operand, Operand]:
+    by_column, (values, scales) = _quantize_tiles(Operand(a), rows, gather, also_rows=True)
     return Operand(trim_axis(values, 1, a.shape[1]), scales, format=by_column.format), by_column
 
 
-def _quantize_tiles(a: Operand, rows: Array, *, also_rows: bool) -> tuple[Operand, list[Array]]:
+def _quantize_tiles(
+    a: Operand, rows: Array, gather: Array | None, *, also_rows: bool
+) -> tuple[Operand, list[Array]]:
     """The columns' scales are `[blocks, columns]` and stay padded for `grouped_wgrad`."""
-    padded = pad_axis(a.values, 1, round_up(a.shape[1], 16))
-    values, scales = _quantized_types((padded.shape[1], len(rows)), WGRAD_BLOCK)
-    results = [values, jax.ShapeDtypeStruct(scales.shape[::-1], scales.dtype)]
-    results += _quantized_types(padded.shape, WGRAD_BLOCK) * also_rows
-    if 0 in (*a.shape, len(rows)):
+    columns = round_up(a.shape[1], 16)
+    shape = (len(rows) // BLOCK_ROWS, columns, BLOCK_ROWS)
+    results = [jax.ShapeDtypeStruct(shape, FP8), jax.ShapeDtypeStruct(shape[:2], jnp.float32)]
+    sources = through(gather, rows)
+    arguments = [pad_axis(a.values, 1, columns), sources, a.scales]
+    if also_rows:
+        gathered_rows = len(a.values if gather is None else gather)
+        results += _quantized_types((gathered_rows, columns), WGRAD_BLOCK)
+        arguments.append(rows)
+    is_ordered = gather is not None
+    if is_ordered:
+        # A group's tokens ascend, so in this order the blocks that share a token find it in L2.
+        arguments.append(jnp.argsort(sources[::BLOCK_ROWS]).astype(jnp.int32))
+    if a.values.size == 0 or any(result.size == 0 for result in results):
         written = [jnp.zeros(result.shape, result.dtype) for result in results]
     else:
         input_block = (a.format and a.format.block[1]) or 0
         kernel = source.quantize_columns(a.dtype, input_block, also_rows=also_rows)
         written = launch.call(
-            "quantize_columns", kernel, results, jax.tree.leaves([padded, rows, a.scales])
+            "quantize_columns",
+            kernel,
+            results,
+            jax.tree.leaves(arguments),
+            is_ordered=np.bool_(is_ordered),
         )
-    by_column = trim_axis(written[0], 0, a.shape[1])
+    by_column = trim_axis(written[0], 1, a.shape[1])
     return Operand(by_column, written[1], format=Format("fp8", WGRAD_BLOCK)), written[2:]
 
 

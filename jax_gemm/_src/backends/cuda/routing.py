@@ -17,7 +17,7 @@ from jax_gemm._src.jit import source
 _FILLS_THE_GPU = 2**22
 # From this many on, each CTA of `route` counts only its own pairs, in a kernel of its own.
 _MANY_PAIRS = 2**15
-_ROUTE_THREADS = 1024
+_ROUTE_THREADS = 1024  # The handler checks it against the kernel's.
 
 
 def route(expert_ids: Array, experts: int) -> Routing:

@@ -135,7 +135,7 @@ def grouped_wgrad(
     config: Config,
 ) -> Array:
     def by_row(c: Operand, rows: Array | None) -> Array:
-        values = dequantize(c).T.astype(jnp.bfloat16) if c.format else c.values
+        values = lax.collapse(dequantize(c).mT, 0, 2).astype(jnp.bfloat16) if c.format else c.values
         return values if rows is None else pick(values, rows)
 
     left, right = by_row(a, a_rows), by_row(b, b_rows)

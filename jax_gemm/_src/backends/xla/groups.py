@@ -27,6 +27,11 @@ def read_offsets(groups: Groups, rows: int) -> Array:
     return lax.cummax(bounds, last)
 
 
+def through(gather: Array | None, rows: Array) -> Array:
+    """These rows of `a[gather]`, as rows of `a`. Negative ones are marks, and stay."""
+    return rows if gather is None else jnp.where(rows < 0, rows, pick(gather, rows))
+
+
 def read_ids(groups: Groups, experts: int) -> Array:
     """Each group's expert, `[..., G]`, with NO_EXPERT for any id outside [0, experts)."""
     ids = groups.expert_ids

@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jax_gemm._src.backends.xla.blocks import from_blocks, per_block, to_blocks
 from jax_gemm._src.backends.xla.decoding import dequantize
-from jax_gemm._src.backends.xla.groups import pick
-from jax_gemm._src.core.formats import FP8, WGRAD_BLOCK, Block, Format
+from jax_gemm._src.backends.xla.groups import pick, through
+from jax_gemm._src.core.formats import BLOCK_ROWS, FP8, WGRAD_BLOCK, Block, Format
 from jax_gemm._src.core.operands import Operand
 
 LARGEST_FP8 = 448.0
@@ -38,9 +38,12 @@ def quantize(
     return Operand(values, scales, format=Format("fp8", block), transposed=transposed)
 
 
-def quantize_columns(a: Operand, rows: Array) -> Operand:
-    return quantize(pick(dequantize(a), rows).T, WGRAD_BLOCK, is_gradient=True)
+def quantize_columns(a: Operand, rows: Array, gather: Array | None) -> Operand:
+    padded = pick(dequantize(a), through(gather, rows))
+    blocks = padded.reshape(len(rows) // BLOCK_ROWS, BLOCK_ROWS, a.shape[1])
+    return quantize(blocks.mT, WGRAD_BLOCK, is_gradient=True)
 
 
-def quantize_both_ways(a: Array, rows: Array) -> tuple[Operand, Operand]:
-    return quantize(a, WGRAD_BLOCK, is_gradient=True), quantize_columns(Operand(a), rows)
+def quantize_both_ways(a: Array, rows: Array, gather: Array | None) -> tuple[Operand, Operand]:
+    by_row = quantize(a if gather is None else pick(a, gather), WGRAD_BLOCK, is_gradient=True)
+    return by_row, quantize_columns(Operand(a), rows, gather)
