@@ -96,24 +96,39 @@ JG_DEVICE void store_for_row(const Output& output, const Subtile<Traits>& subtil
                 static_cast<float*>(output.data) + index, value);
 }
 
+// Eight lanes, four apart, each have a term of eight sums. Lane 4 l gets the whole of sum l.
+JG_DEVICE float reduce_scatter(float (&sums)[8]) {
+  static_for<3>([&]<int kRound>() {
+    const bool keeps_odd = lane_index() & 4 << kRound;
+#pragma unroll
+    for (int i = 0; i < 4 >> kRound; ++i) {
+      const float even = sums[2 * i], odd = sums[2 * i + 1];
+      sums[i] = (keeps_odd ? odd : even) +
+                __shfl_xor_sync(kAllLanes, keeps_odd ? even : odd, 4 << kRound);
+    }
+  });
+  return sums[0];
+}
+
 // Under kSwapAB a row is spread over warps, so each stores the sums of its own 16 columns.
 template <class Traits, int kFragments>
 JG_DEVICE void store_swapped_row_sums(const Output& output, const Subtile<Traits>& subtile,
                                       const float* values) {
   static_assert(Traits::Fusion::kReduceColumns == 16);
+  const int own = WarpCoord<Traits>::lane_a(), block = subtile.column_of(0) / 16;
 #pragma unroll
-  for (int j = 0; j < kFragments * 2; ++j) {
-    const int i = j / 2 * 4 + j % 2;
-    float sum = (subtile.has_column(i) ? values[i] : 0.0f) +
+  for (int first = 0; first < kFragments * 2; first += 8) {
+    float sums[8] = {};
+#pragma unroll
+    for (int j = 0; j < min(8, kFragments * 2 - first); ++j) {
+      const int i = (first + j) / 2 * 4 + j % 2;
+      sums[j] = (subtile.has_column(i) ? values[i] : 0.0f) +
                 (subtile.has_column(i + 2) ? values[i + 2] : 0.0f);
-#pragma unroll
-    for (int distance = 4; distance < kWarpSize; distance *= 2) {
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
-    const int block = subtile.column_of(i) / 16;
-    ptx::store_if(
-        subtile.has_row(i) && WarpCoord<Traits>::lane_a() == 0 && block < output.pitch,
-        static_cast<float*>(output.data) + int64_t{subtile.row_of(i)} * output.pitch + block, sum);
+    const int row = subtile.row_of(0) + (first + own) / 2 * 8 + own % 2;
+    ptx::store_if(first + own < kFragments * 2 && row < subtile.row_end && block < output.pitch,
+                  static_cast<float*>(output.data) + int64_t{row} * output.pitch + block,
+                  reduce_scatter(sums));
   }
 }
 
