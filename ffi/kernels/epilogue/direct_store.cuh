@@ -81,7 +81,7 @@ JG_DEVICE float reduce_row(const Subtile<Traits>& subtile, const float* values, 
 #pragma unroll
   for (int j = 0; j < kFragments * 2; ++j) {
     const int i = j / 2 * 4 + first + j % 2;
-    if (subtile.has_column(i)) total = combine(total, values[i]);
+    if (subtile.reduces_column(i)) total = combine(total, values[i]);
   }
   return reduce_lanes<4>(total, combine);
 }
@@ -122,8 +122,8 @@ JG_DEVICE void store_swapped_row_sums(const Output& output, const Subtile<Traits
 #pragma unroll
     for (int j = 0; j < min(8, kFragments * 2 - first); ++j) {
       const int i = (first + j) / 2 * 4 + j % 2;
-      sums[j] = (subtile.has_column(i) ? values[i] : 0.0f) +
-                (subtile.has_column(i + 2) ? values[i + 2] : 0.0f);
+      sums[j] = (subtile.reduces_column(i) ? values[i] : 0.0f) +
+                (subtile.reduces_column(i + 2) ? values[i + 2] : 0.0f);
     }
     const int row = subtile.row_of(0) + (first + own) / 2 * 8 + own % 2;
     ptx::store_if(first + own < kFragments * 2 && row < subtile.row_end && block < output.pitch,

@@ -57,10 +57,13 @@ struct Subtile {
   JG_DEVICE bool empty() const { return row >= row_end || column >= column_end; }
   JG_DEVICE bool has_row(int i) const { return row_of(i) < row_end; }
   JG_DEVICE bool has_column(int i) const {
-    // Comparing a constant takes no register for each column.
-    const int offset = Traits::kSwapAB ? i % 4 / 2 * 8 : i / 4 * 8 + i % 2;
-    return offset < column_end - column_of(0) &&
+    return column_of(i) < column_end &&
            (Traits::Planes::kCount == 1 || column_of(i) >= column_begin);
+  }
+  // The same for a reduction, which asks of every column at once. This takes no register for each.
+  JG_DEVICE bool reduces_column(int i) const {
+    static_assert(Traits::Planes::kCount == 1);
+    return (Traits::kSwapAB ? i % 4 / 2 * 8 : i / 4 * 8 + i % 2) < column_end - column_of(0);
   }
 };
 

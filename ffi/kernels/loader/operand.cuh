@@ -76,18 +76,18 @@ struct OperandTile {
     const int position = slice.mn.begin + origin(i) % kPartMN;
     const int part_start = origin(i) / kPartMN * slice.part_stride;
     if constexpr (kKMajor) {
-      return box_at(slice, part_start + position, clamp(slice.mn.end - position, 0, kBoxRows),
-                    k + i % kPanels * kRowElements);
+      return box_at(slice, slice.first_row + part_start + position,
+                    clamp(slice.mn.end - position, 0, kBoxRows), k + i % kPanels * kRowElements);
     } else {
       return {slice.first_row + k, min(slice.k_end - k, kBoxRows),
               stored_column(part_start + position)};
     }
   }
 
-  // A K-major box of `rows` rows from `position` along m or n.
-  static JG_DEVICE Box box_at(const OperandSlice& slice, int position, int rows, uint32_t k) {
-    if constexpr (kStacksK) return {int(k / kTileK) * slice.matrix_rows + position, rows, 0};
-    return {slice.first_row + position, rows, stored_column(k)};
+  // A K-major box of `rows` rows from `row` of the stack, as if K lay along the rows.
+  static JG_DEVICE Box box_at(const OperandSlice& slice, int row, int rows, uint32_t k) {
+    if constexpr (kStacksK) return {int(k / kTileK) * slice.matrix_rows + row, rows, 0};
+    return {row, rows, stored_column(k)};
   }
 
   // The smem offset of a 16-byte chunk in row `first_row + row`. The first is a multiple of 8.

@@ -143,8 +143,8 @@ class TmaLoader {
 #pragma unroll
       for (int panel = 0; panel < X::kPanels; ++panel) {
         multicast.load(tile_smem + panel * X::kPanelBytes + origin * kSwizzleBytes, map,
-                       X::box_at(x_, x_.mn.begin + origin, min(x_.mn.size() - origin, kRows),
-                                 k + panel * X::kRowElements));
+                       X::box_at(x_, x_.first_row + x_.mn.begin + origin,
+                                 min(x_.mn.size() - origin, kRows), k + panel * X::kRowElements));
       }
     }
   }
