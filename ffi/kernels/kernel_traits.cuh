@@ -56,6 +56,15 @@ struct KernelTraits : Plan {
       W::signature(kStoredW, Plan::kGatherW, kWByTma, false, Plan::Planes::kCount == 1);
   // The rows of the result in one TMA store: a warp's own 16, or under kSwapAB a whole subtile's.
   static constexpr int kStoreBoxRows = Plan::kSwapAB ? kSubtileSize : 16;
+  // Transposing w leaves each thread adjacent columns of the result. If the epilogue reads no
+  // inputs and only stores 16 bits by TMA, it takes them as they are.
+  static constexpr bool kStoresColumnPairs = kTransposesW && Plan::kStagingBuffers > 0 &&
+                                             Plan::kTileM % 16 == 0 && kParts == 1 &&
+                                             Fusion::kPorts.input_count == 0 &&
+                                             Fusion::kPorts.output_count == 1 &&
+                                             deferrable_values(Fusion::kPorts) == Fusion::kValues;
+  // The result is marked to be evicted from L2 first, since it would push out the operands.
+  static constexpr bool kStreamsResult = kIsFp8Wgrad;
   static constexpr int kStageBytes = X::kBytes + W::kBytes;
 
   // Whether a work item reads the second x and w, which it does after the first.

@@ -44,6 +44,12 @@ struct Subtile {
     return Traits::kSwapAB ? swizzled(b + row, a / 8) : swizzled(a + row, b / 8);
   }
 
+  // Under kStoresColumnPairs, the smem offset of this lane's pair i, of which a fragment has two.
+  static JG_DEVICE uint32_t column_pair_offset(int i) {
+    const uint32_t column = WarpCoord<Traits>::warp_a() + 2 * WarpCoord<Traits>::lane_a();
+    return i / 2 * 8 * kSwizzleBytes + swizzled(along_b(i % 2), column / 8) + column % 8 * 2;
+  }
+
   static JG_DEVICE int along_a(int i) {
     return WarpCoord<Traits>::warp_a() + WarpCoord<Traits>::lane_a() + i % 4 / 2 * 8;
   }

@@ -49,8 +49,10 @@ class TmaStore {
                              subtile.column + first_fragment * 8}};
 #pragma unroll
     for (int i = 0; i < kFragments * 2; ++i) {
-      packed.pairs[i] = ptx::pack<kType>(values[first_fragment * 4 + 2 * i],
-                                         values[first_fragment * 4 + 2 * i + 1]);
+      const float* fragment = values + (first_fragment + i / 2) * 4;
+      packed.pairs[i] = Traits::kStoresColumnPairs
+                            ? ptx::pack<kType>(fragment[i % 2], fragment[i % 2 + 2])
+                            : ptx::pack<kType>(fragment[i % 2 * 2], fragment[i % 2 * 2 + 1]);
     }
     if constexpr (kIndex >= kFirstDeferred) {
       constexpr int kEntry = (kIndex - kFirstDeferred) * kValues + kValue;
@@ -108,11 +110,18 @@ class TmaStore {
   template <int kFragments>
   JG_DEVICE void issue(int value, const PackedSubtile& packed) {
     const uint32_t buffer = acquire_buffer();
+    if constexpr (Traits::kStoresColumnPairs) {
 #pragma unroll
-    for (int fragment = 0; fragment < kFragments; fragment += 2) {
-      const uint32_t* two = packed.pairs + fragment * 2;
-      ptx::stmatrix<Traits::kSwapAB>(buffer + Subtile<Traits>::smem_offset(fragment),
-                                     {two[0], two[1], two[2], two[3]});
+      for (int i = 0; i < kFragments * 2; ++i) {
+        ptx::store_smem(buffer + Subtile<Traits>::column_pair_offset(i), packed.pairs[i]);
+      }
+    } else {
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; fragment += 2) {
+        const uint32_t* two = packed.pairs + fragment * 2;
+        ptx::stmatrix<Traits::kSwapAB>(buffer + Subtile<Traits>::smem_offset(fragment),
+                                       {two[0], two[1], two[2], two[3]});
+      }
     }
     commit_buffer<1>(value, packed.box, buffer + first_row_ * kSwizzleBytes);
   }
@@ -172,8 +181,8 @@ class TmaStore {
     if (!is_leader()) return;
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i, box.column += 32) {
-      ptx::tma_store(p_.store_maps[value], tma_coordinates(box),
-                     smem + i * kFloat32Rows * kSwizzleBytes);
+      ptx::tma_store<Traits::kStreamsResult>(p_.store_maps[value], tma_coordinates(box),
+                                             smem + i * kFloat32Rows * kSwizzleBytes);
     }
     ptx::tma_store_commit();
   }

@@ -28,14 +28,21 @@ JG_DEVICE void restore_row_order(typename Traits::Accumulators& acc) {
 template <class Traits>
 struct TransposingReader {
   static_assert(Traits::kSwapAB, "only A can come from registers");
+  static constexpr int kStepBytes = 32 * Traits::W::kRowBytes;
+
+  static JG_DEVICE uint4 read(uint32_t tile_smem, int origin, int step) {
+    return permute(ptx::ldmatrix<true>(tile_smem + lane_offset(origin, step)));
+  }
 
   // A thread needs four neighbours along K, and each 8 x 8 matrix gives it two. Half of the threads
   // take theirs from the two matrices in reverse, so that a matrix's rows lie in different banks.
-  static JG_DEVICE uint4 read(uint32_t tile_smem, int origin, int step) {
+  static JG_DEVICE uint32_t lane_offset(int origin, int step) {
     const int matrix = lane_index() / 8, row = lane_index() % 8;
     const int k = matrix / 2 * 16 + row / 2 * 4 + (matrix % 2 ^ row / 4) * 2 + row % 2;
-    const uint4 loaded =
-        ptx::ldmatrix<true>(tile_smem + Traits::W::chunk_offset(step * 32, k, origin / 16));
+    return Traits::W::chunk_offset(step * 32, k, origin / 16);
+  }
+
+  static JG_DEVICE uint4 permute(uint4 loaded) {
     const uint32_t even_row = lane_index() % 4 < 2 ? 0x6420 : 0x2064, odd_row = even_row + 0x1111;
     return {__byte_perm(loaded.x, loaded.y, even_row), __byte_perm(loaded.x, loaded.y, odd_row),
             __byte_perm(loaded.z, loaded.w, even_row), __byte_perm(loaded.z, loaded.w, odd_row)};
@@ -45,7 +52,7 @@ struct TransposingReader {
 
   static JG_DEVICE void finish(const Params&, const Work&, WarpCoord<Traits>,
                                typename Traits::Accumulators& acc) {
-    restore_row_order<Traits>(acc);
+    if constexpr (!Traits::kStoresColumnPairs) restore_row_order<Traits>(acc);
   }
 };
 

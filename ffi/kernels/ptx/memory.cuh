@@ -48,6 +48,10 @@ JG_DEVICE uint16_t load_smem_16_bits(uint32_t from) {
   return bits;
 }
 
+JG_DEVICE void store_smem(uint32_t to, uint32_t v) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(v));
+}
+
 JG_DEVICE void store_smem(uint32_t to, float v) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v));
 }

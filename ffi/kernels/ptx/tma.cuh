@@ -36,12 +36,21 @@ JG_DEVICE void tma_multicast(uint32_t smem, const TensorMap& map, int4 at, uint3
       : "memory");
 }
 
+template <bool kEvictFirst>
 JG_DEVICE void tma_store(const TensorMap& map, int4 at, uint32_t smem) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(smem)
-      : "memory");
+  if constexpr (kEvictFirst) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(smem), "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
+        " [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(smem)
+        : "memory");
+  }
 }
 
 JG_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -29,6 +29,8 @@ JG_DEVICE void pin_registers(uint4& a) {
   asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
 }
 
+JG_DEVICE void pin_registers(uint32_t& a, uint32_t& b) { asm volatile("" : "+r"(a), "+r"(b)); }
+
 template <int kWidth>
 struct Wgmma;
 

@@ -18,6 +18,8 @@ template <class Base>
 struct Sm100Traits : Base {
   using A = typename Base::A;
   using B = typename Base::B;
+  // What that hint does here has not been measured.
+  static constexpr bool kStreamsResult = false;
 
   static constexpr bool kWs = A::kMN < ptx::kTmemLanes;
   static constexpr int kSlabRows = Base::kWarpLayoutA * Base::kMmaRows;

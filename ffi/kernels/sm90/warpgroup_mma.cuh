@@ -176,21 +176,20 @@ class WarpgroupMma {
   JG_DEVICE void mainloop_scaled(Accumulators& acc, int shape, int k_left) {
     wait_for_stage();
     static_switch<1, kShapes>(shape, [&]<int kShape>() {
-      Fp8Mma<Traits, fragments_of(kShape), width_of(kShape)> mma(tiles_smem_, state_.stage, coord_);
-      const auto next_stage = [&] {
-        state_.advance();
-        if ((k_left -= Traits::kTileK) > 0) wait_for_stage();
-        return state_.stage;
-      };
       int step = 0;
-#pragma unroll 1
-      do {
-        const int stage = state_.stage;
-        mma.multiply(acc, stage,
-                     scales_[Traits::kScaleSteps > 1 ? scale_state_.stage(step) : stage],
-                     scale_state_.block(step), next_stage, [&] { release(stage); });
-        ++step;
-      } while (k_left > 0);
+      const auto current = [&]() -> Fp8Stage<Traits> {
+        const int scales = Traits::kScaleSteps > 1 ? scale_state_.stage(step) : state_.stage;
+        return {state_.stage, scales_ + scales, scale_state_.block(step)};
+      };
+      const auto advance = [&](Fp8Stage<Traits>& stage) {
+        state_.advance(), ++step;
+        const bool has_next = (k_left -= Traits::kTileK) > 0;
+        if (has_next) wait_for_stage();
+        stage = current();
+        return has_next;
+      };
+      Fp8Mma<Traits, fragments_of(kShape), width_of(kShape)> mma(tiles_smem_, coord_);
+      mma.multiply(acc, current(), advance, [&](int stage) { release(stage); });
     });
   }
 
