@@ -138,6 +138,17 @@ def test_eager_calls_need_no_mesh_in_context():
     reference.assert_gemm(np.asarray(y), **arrays)
 
 
+@pytest.mark.parametrize(("name", "sharded"), [("gemm", "w"), ("fp8", "x"), ("grouped", "x")])
+def test_an_operand_that_lies_on_no_mesh_counts_as_replicated(name, sharded):
+    case, mesh = CASES[name], cpu_mesh()
+    arrays = case.inputs()
+    arrays |= placed(mesh, {sharded: arrays[sharded]}, {sharded: P(ROWS)})
+    with jax.set_mesh(mesh):
+        actual = jax.jit(value_and_gradients(case.ours), compiler_options=QUICK_ON_CPU)(arrays)
+    assert_matches(actual, expected(name))
+    assert actual["x" if sharded == "w" else "w"].sharding.is_fully_replicated
+
+
 @pytest.mark.parametrize("name", ["gemm", "grouped"])
 def test_reduced_operands_and_unreduced_results_have_gradients(name):
     def multiply(x, w, **routing):

@@ -42,6 +42,13 @@ def explicit_sharding(a: Any) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
+def typed_on(mesh: AbstractMesh, a: jax.core.ShapedArray) -> jax.core.ShapedArray:
+    """The type `a`, replicated on an explicit `mesh` if it lies on none."""
+    if a.sharding.mesh.empty and mesh.explicit_axes:
+        return a.update(sharding=NamedSharding(mesh, PartitionSpec()))
+    return a
+
+
 def mesh_axes(entry: Entry) -> tuple[str, ...]:
     if entry is None:
         return ()

@@ -95,9 +95,12 @@ def _transpose(
 ) -> list[Array | None]:
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(leaves)
-    operands = tree.unflatten([a.aval if ad.is_undefined_primal(a) else a for a in leaves])
-    operands = shared_weights.with_batch_axes(operation, operands)
-    found = operation.transpose([ad.instantiate_zeros(ct) for ct in cotangents], operands)
+    cotangents = [ad.instantiate_zeros(ct) for ct in cotangents]
+    # A cotangent is sharded as its operand's type, which must therefore name the mesh.
+    mesh = shardings.mesh_of(*cotangents)
+    given = [shardings.typed_on(mesh, a.aval) if ad.is_undefined_primal(a) else a for a in leaves]
+    operands = shared_weights.with_batch_axes(operation, tree.unflatten(given))
+    found = operation.transpose(cotangents, operands)
     pairs = zip(leaves, tree.flatten_up_to(found), strict=True)
     return [
         shared_weights.as_bound(ct, a.aval) if ad.is_undefined_primal(a) else None
