@@ -238,6 +238,21 @@ def test_the_pass_that_two_gradients_share_is_listed_once():
     assert passes == ["bfloat16[64,256]", "float8_e4m3fn[64,128]"]
 
 
+def test_a_pair_of_weights_shares_passes_but_two_layers_do_not():
+    @jax.jit
+    def layer(x, weights, choices):
+        return jg.moe(x, *weights, *choices, fp8=True)
+
+    def loss(x, *rest):
+        return layer(layer(x, *rest), *rest).sum()
+
+    weights = (array(2, 256, 128),) * 2, array(2, 128, 256)
+    choices = array(64, 2, dtype=jnp.int32), array(64, 2)
+    records = jg.explain(jax.grad(loss, (0, 1)))(X, weights, choices)
+    # In each layer: x, the hidden rows, and the cotangents of the gate, of up and of the result.
+    assert sum(r.operation == "quantize_columns" for r in records) == 2 * 5
+
+
 def test_it_prints_as_a_table():
     records = jg.explain(lambda a, b: (project(*a), project(*b)))((X, W), FLOAT32)
     header, kernel, fallback = str(records).splitlines()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jax_gemm._src.api.programs import steps_on_gpu
+from jax_gemm._src.api.programs import steps_on_gpu, value_numbers
 from jax_gemm._src.backends.cuda import extension, padding
 from jax_gemm._src.core.fallback import describe_array, fallback_p
 from jax_gemm._src.ops.expansion import Step
@@ -103,16 +103,12 @@ def _records(steps: Iterable[Step]) -> list[Record]:
 
 
 def _without_merged_passes(steps: Iterable[Step]) -> Iterator[Step]:
-    """A dgrad and a wgrad may each ask for the same pass over a cotangent, which XLA runs once."""
-    first_askers: dict[Any, str] = {}
-    for step in steps:
-        launch = step.launch
-        if launch and step.expansion and launch.name == "quantize_columns":
-            key, asker = (step.site, launch), step.expansion.operation.name
-            if first_askers.setdefault(key, asker) != asker:
-                del first_askers[key]
-                continue
-        yield step
+    """Several gradients may each ask for the same pass over an array, which XLA runs once."""
+    seen = set()
+    for step, number in value_numbers(steps):
+        if not (step.launch and step.launch.name == "quantize_columns" and number in seen):
+            yield step
+        seen.add(number)
 
 
 def _with_ragged_dot_reasons(records: list[Record]) -> list[Record]:
