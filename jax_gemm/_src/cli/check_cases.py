@@ -147,7 +147,7 @@ def moe_of_few_tokens(rows: int, config: jg.Config) -> Case:
     """Only a layer that is not differentiated leaves its pairs unsorted."""
     case = moe(jg.moe, 8, config)
     return case._replace(
-        function=lambda *arrays: jg.moe(*arrays, *_choices(2), config=config),
+        function=lambda x, w_in, w_out: jg.moe(x, w_in, w_out, *_choices(2), config=config),
         arguments=case.arguments[1:],
         expected=case.expected[0],
     )
