@@ -53,7 +53,8 @@ class Fitter:
         errors = predicted - self.log_cycles
         bias = errors.mean(1, where=self.is_timed, keepdims=True)
         ratios = _soft_abs(errors - bias).mean(1, where=self.is_timed)
-        return self.weights @ (lost + _RATIO_WEIGHT * ratios + _TIME_WEIGHT * _soft_abs(bias[:, 0]))
+        losses = lost + _RATIO_WEIGHT * ratios + _TIME_WEIGHT * _soft_abs(bias[:, 0])
+        return jnp.dot(self.weights, losses)
 
     def fit(self, start: Mapping[str, float], steps: int = 400) -> dict[str, float]:
         """Searches in the logarithms, so that every coefficient stays positive."""

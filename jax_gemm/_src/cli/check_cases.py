@@ -256,7 +256,7 @@ def _offsets(rows: int) -> np.ndarray:
 
 def _groups(rows: int) -> list[tuple[slice, int]]:
     spans = zip(itertools.pairwise(_offsets(rows)), _IDS, strict=True)
-    return [(slice(*span), expert) for span, expert in spans if expert >= 0]
+    return [(slice(*span), int(expert)) for span, expert in spans if expert >= 0]
 
 
 def _by_group(x: Any, w: Any) -> np.ndarray:
