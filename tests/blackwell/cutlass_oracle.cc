@@ -44,7 +44,7 @@ void instruction() {
 // Each MMA's share of a tile: its descriptor, and where the model finds its elements.
 template <Type kType, class T, bool kKMajor, int kMN, int kTileK, int kRows>
 void matrices() {
-  using Tile = jax_gemm::OperandTile<kType, 1, kMN, kTileK, 1, kKMajor, 8>;
+  using Tile = jax_gemm::OperandTile<kType, 1, kMN, kTileK, 1, kKMajor, 8, false>;
   using Atom = conditional_t<kKMajor, UMMA::Layout_K_SW128_Atom<T>, UMMA::Layout_MN_SW128_Atom<T>>;
   using PanelOrder = conditional_t<kKMajor, Step<_1, _2>, Step<_2, _1>>;
   constexpr int kStart = 5 * 1024, kMmaK = 32 / sizeof(T);
