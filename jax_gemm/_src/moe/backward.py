@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_gemm._src.backends.xla.groups import pick
 from jax_gemm._src.core.config import for_gradient
 from jax_gemm._src.core.formats import TRAINING_BLOCK, Fp8Block, activation_block
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion
 from jax_gemm._src.moe import fusions

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_gemm._src.backends.xla.groups import pick
 from jax_gemm._src.core import shardings
 from jax_gemm._src.core.config import Config, for_gradient
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Routing
 from jax_gemm._src.moe.forward import MoeOperands
 from jax_gemm._src.ops.combine import Combine, Dispatch, RowsAndWeights, TokensAndWeights

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jax_gemm._src.backends.protocol import Backend
-from jax_gemm._src.backends.xla.groups import pick
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Routing
 from jax_gemm._src.ops.folding import rows_in_stack, stacked
 from jax_gemm._src.ops.linear import Multilinear

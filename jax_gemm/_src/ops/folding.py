@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_gemm._src.backends.xla.groups import NO_EXPERT, pick, read_ids, read_offsets
+from jax_gemm._src.backends.xla.groups import NO_EXPERT, read_ids, read_offsets
 from jax_gemm._src.core import symbolic
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Groups
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_gemm._src.backends.xla.groups import pick, read_offsets
+from jax_gemm._src.backends.xla.groups import read_offsets
 from jax_gemm._src.core.formats import BLOCK_ROWS, UNUSED_ROW, ZERO_ROW, Fp8Block
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Groups
 
 

@@ -17,8 +17,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_gemm._src.backends.xla.groups import pick
 from jax_gemm._src.core import jax_internals
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.ops.operation import vary_alike
 
 

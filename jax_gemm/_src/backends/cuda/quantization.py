@@ -9,7 +9,6 @@ from jax import Array
 
 from jax_gemm._src.backends.cuda import launch
 from jax_gemm._src.backends.cuda.padding import pad_axis, round_up, trim_axis
-from jax_gemm._src.backends.xla.groups import through
 from jax_gemm._src.core import target
 from jax_gemm._src.core.formats import (
     BLOCK_ROWS,
@@ -20,6 +19,7 @@ from jax_gemm._src.core.formats import (
     Format,
     scales_shape,
 )
+from jax_gemm._src.core.indexing import through
 from jax_gemm._src.core.operands import Operand
 from jax_gemm._src.jit import source
 

@@ -17,9 +17,10 @@ from jax import Array, lax
 
 from jax_gemm._src.backends.xla.decoding import dequantize
 from jax_gemm._src.backends.xla.fusion import apply
-from jax_gemm._src.backends.xla.groups import NO_EXPERT, Group, Tile, fold_groups, pick, spread
+from jax_gemm._src.backends.xla.groups import NO_EXPERT, Group, Tile, fold_groups, spread
 from jax_gemm._src.backends.xla.quantization import quantize
 from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Groups, Operand
 from jax_gemm._src.epilogue.fusion import Fusion
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Groups
 
 Carry = TypeVar("Carry")
@@ -27,24 +28,12 @@ def read_offsets(groups: Groups, rows: int) -> Array:
     return lax.cummax(bounds, last)
 
 
-def through(gather: Array | None, rows: Array) -> Array:
-    """These rows of `a[gather]`, as rows of `a`. Negative ones are marks, and stay."""
-    return rows if gather is None else jnp.where(rows < 0, rows, pick(gather, rows))
-
-
 def read_ids(groups: Groups, experts: int) -> Array:
     """Each group's expert, `[..., G]`, with NO_EXPERT for any id outside [0, experts)."""
     ids = groups.expert_ids
     if ids is None:
         return jnp.arange(experts, dtype=jnp.int32)
     return jnp.where((ids >= 0) & (ids < experts), ids, NO_EXPERT)
-
-
-def pick(table: Array, indices: Array) -> Array:
-    """`table[indices]`, with zeros for an index outside the table."""
-    if table.shape[0] == 0:
-        return jnp.zeros((*indices.shape, *table.shape[1:]), table.dtype)
-    return table.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def spread(per_group: Array, groups: Groups, rows: int, experts: int) -> Array:

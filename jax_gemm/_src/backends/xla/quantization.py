@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jax_gemm._src.backends.xla.blocks import from_blocks, per_block, to_blocks
 from jax_gemm._src.backends.xla.decoding import dequantize
-from jax_gemm._src.backends.xla.groups import pick, through
 from jax_gemm._src.core.formats import BLOCK_ROWS, FP8, WGRAD_BLOCK, Block, Format
+from jax_gemm._src.core.indexing import pick, through
 from jax_gemm._src.core.operands import Operand
 
 LARGEST_FP8 = 448.0

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_gemm._src.backends.xla.groups import pick
+from jax_gemm._src.core.indexing import pick
 from jax_gemm._src.core.operands import Routing
 
 
