@@ -14,7 +14,7 @@ from jax_gemm._src.jit import source
 from jax_gemm._src.tuning.constraints import cannot_implement
 from jax_gemm._src.tuning.plan import max_tiles, spare_smem
 from jax_gemm._src.tuning.problem import Problem
-from jax_gemm._src.tuning.select import select
+from jax_gemm._src.tuning.select import select, select_for_share
 
 H100, A100 = target.named("sm_90a"), target.named("sm_80")
 DENSE = Problem(kind="batched", dtype=np.dtype(bfloat16), m=512, n=2112, k=7168)
@@ -178,3 +178,12 @@ def test_a_bad_target_names_the_variable(monkeypatch):
     monkeypatch.setenv("JAX_GEMM_TARGET", "hopper")
     with pytest.raises(ValueError, match=r"JAX_GEMM_TARGET must name .* got 'hopper'"):
         target.current()
+
+
+@pytest.mark.parametrize(("rows", "splits"), [(256, True), (512, False)])
+def test_a_share_of_many_rows_does_not_split_k_unless_asked(rows, splits):
+    problem = dataclasses.replace(DENSE, kind="grouped", groups=2, m=rows, n=256)
+    expected, _, plan = select_for_share(problem, 32, H100, Config())
+    assert expected.m == rows // 32
+    assert (plan.split_k > 1) == splits
+    assert select_for_share(problem, 32, H100, Config(split_k=2)).plan.split_k == 2

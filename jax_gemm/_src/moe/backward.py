@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -163,17 +163,20 @@ class _Backward:
         shared: str | None = None,
     ) -> Array:
         """Each expert's sum over its rows `[M, C]`, of each times its token's `[T, H]`."""
+        side: dict[str, Literal["a", "b"]] = (
+            {"by_row": "a", "by_token": "b"} if h_is_last else {"by_token": "a", "by_row": "b"}
+        )
         wgrad = GroupedWgrad(
             experts=self.groups.count,
             dtype=dtype,
-            gathered="b" if h_is_last else "a",
+            gathered=side["by_token"],
             in_fp8=in_fp8,
-            shared=("a" if (shared == "by_row") == h_is_last else "b") if shared else None,
+            shared=side[shared] if shared else None,
             expert_shards=self.experts.shards,
             config=self.config,
         )
-        a, b = (Operand(by_row), by_token)[:: 1 if h_is_last else -1]
-        return bind(wgrad, WgradOperands(a, b, self.groups, self.routing))[0]
+        factors = {side["by_row"]: Operand(by_row), side["by_token"]: by_token}
+        return bind(wgrad, WgradOperands(factors["a"], factors["b"], self.groups, self.routing))[0]
 
     def _dgrad(self, d_preactivation: list[Array], shares_x: bool) -> Array:
         dtype = self.operands.x.dtype

@@ -25,12 +25,11 @@ from jax_gemm._src.epilogue.fusion import Fusion, Result
 from jax_gemm._src.jit import source
 from jax_gemm._src.tuning.plan import WARP_COLUMNS, cluster_count
 from jax_gemm._src.tuning.problem import Problem
-from jax_gemm._src.tuning.select import Selection, select
+from jax_gemm._src.tuning.select import select_for_share
 
 # The kernels count rows, and bytes within a row, in 32 bits.
 MAX_ROWS = 2**30
 MAX_COLUMNS = 2**28
-_MAX_ROWS_TO_SPLIT = 256
 
 
 def refusal(dtype: DTypeLike) -> str | None:
@@ -347,11 +346,8 @@ def _launch(
     _check_limits([*buffers, *results])
 
     gpu, problem = target.current(), _with_fusion(problem, fusion, ports)
-    expected = problem.with_share_of_rows(expert_shards)
-    if expected.m < problem.m > _MAX_ROWS_TO_SPLIT and config.split_k is None:
-        # A split launches CTAs for the largest number of tiles, of which most would be empty.
-        config = dataclasses.replace(config, split_k=1)
-    plan = select(expected, gpu, config)
+    selection = select_for_share(problem, expert_shards, gpu, config)
+    plan = selection.plan
     clusters = cluster_count(plan, problem, gpu)
     if plan.split_k_workspace:
         floats = plan.split_k * plan.tile[0] * plan.tile[1]
@@ -366,7 +362,7 @@ def _launch(
         source.gemm(plan, problem, fusion, ports),
         results,
         buffers,
-        Selection(expected, config, plan),
+        selection,
         workers=np.int64(clusters),
         # XLA does not pass empty arrays.
         repeats=np.array([each.repeat for each in inputs] or [1], np.int32),
