@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16, float8_e8m0fnu
 from quantized.weights import PACKED, natural
 from support import reference
 from support.inputs import block_scaled, normal
-from support.reference import FEW_ELEMENTS, WEIGHT_ONLY, WEIGHT_ONLY_GRADIENT, f64
+from support.reference import WEIGHT_ONLY, WEIGHT_ONLY_GRADIENT, f64
 from support.running import compile_for
 
 import jax_gemm as jg
@@ -39,12 +39,6 @@ def draw_format(kind, choose):
         return jax.device_get(jg.PackedWeight.from_codes(**given))
 
     return make, math.lcm(group, 32)
-
-
-def assert_within(actual, expected, magnitude, bound):
-    assert (np.abs(f64(actual) - expected) <= 2 * bound * magnitude + 2.0**-24).all()
-    if np.count_nonzero(expected) >= FEW_ELEMENTS:
-        reference.assert_close(actual, expected, bound)
 
 
 @pytest.mark.parametrize(
@@ -89,4 +83,4 @@ def test_a_random_weight_only_gemm(number, seed, long):
                 ):
                     expected = reference.grouped_gemm(a, worth.transpose(axes), *routing)
                     magnitude = reference.grouped_gemm(np.abs(a), size.transpose(axes), *routing)
-                    assert_within(found, expected, magnitude, bound)
+                    reference.assert_within(found, expected, magnitude, bound)

@@ -119,6 +119,13 @@ def assert_close(actual, expected, bounds=FROM_16_BIT, *, magnitude=None):
         assert size <= bound * norm, f"the error's norm is {size:.3g} of {norm:.3g}, over {bound}"
 
 
+def assert_within(actual, expected, magnitude, bound):
+    """By element against `magnitude`, and in norm too if enough elements are not zero."""
+    assert (np.abs(f64(actual) - expected) <= 2 * bound * magnitude + 2.0**-24).all()
+    if np.count_nonzero(expected) >= FEW_ELEMENTS:
+        assert_close(actual, expected, bound)
+
+
 def assert_gemm(y, x, w, bounds=FROM_16_BIT):
     assert_close(y, gemm(x, w), bounds, magnitude=gemm(np.abs(f64(x)), np.abs(f64(w))))
 
