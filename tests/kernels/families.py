@@ -197,6 +197,8 @@ _WEIGHT_ONLY = {
     "sm90-e4m3": (_SQUARE, decoding.gated, "fp8", {}),
     "sm90-e4m3-columns": ((64, 64, 128), decoding.dense, ("fp8", (64, 1)), {"sizes": (200, 300)}),
     "sm90-e4m3-dgrad": (_TALL, decoding.grouped, "mxfp8", {"sizes": (1001, 333), **_KN}),
+    "sm90-e4m3-dense-dgrad": (_WIDE, decoding.dense, ("fp8", (64, 64)), _KN),
+    "sm90-e4m3-terms": (_TALL, decoding.pair_of_terms, "fp8", {}),
     "mma-int4": (_SQUARE, decoding.grouped, "int4 with zeros", {}),
     "mma-mxfp4-decode": ((8, 64, 256), decoding.dense, "mxfp4", {"m": 5, "split_k": 3, **_F16}),
     "mma-nvfp4-halves": ((32, 128, 128), decoding.gated, "nvfp4", {"is_pair": True, "split_k": 9}),

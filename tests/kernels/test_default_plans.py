@@ -9,6 +9,7 @@ import pytest
 from support.running import cuda_target
 
 import jax_gemm as jg
+from benchmarks import operands
 from benchmarks.fit import shapes
 from jax_gemm._src.api.programs import steps_on_gpu
 from jax_gemm._src.backends.cuda import extension
@@ -102,6 +103,18 @@ def test_an_fp8_layer_of_an_odd_width(tokens):
 
 def test_training_with_a_clamped_glu_and_biases():
     check_program(*gpt_oss_training(8192))
+
+
+@pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=pytest.mark.long) for name in operands.PACKINGS] + ["fp8"]
+)
+def test_a_dense_gradient_through_a_frozen_weight(format):
+    def step(x, w):
+        return training(lambda x: jg.gemm(x, w))(x)
+
+    shape = 4096, 4096
+    w = jax.eval_shape(lambda noise: operands.weights(noise[0], shape, format), operands.NOISE)
+    check_program(step, array(*shape), w)
 
 
 @pytest.mark.long

@@ -270,6 +270,8 @@ class Sm90Kernel {
               }
             });
       });
+      // If shuffles read them first, NVVM would hold them as integers, and move them among wgmmas.
+      for (auto& fragment : acc) ptx::pin_registers<Traits::B::kMN / 2>(fragment);
       tma_store.issue_all_deferred();
       WeightReaderOf<Traits>::finish(p, smem.queue.front(queue_state), coord, acc);
       if constexpr (Traits::kSplitKInCluster) ptx::cluster_wait();
