@@ -9,6 +9,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax_gemm._src.jit import machine_code
+
 _REMEDY = (
     "Install jax_gemm with the extra that matches your JAX, `cuda13` or `cuda12`; or run "
     "`pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'` "
@@ -28,7 +30,7 @@ class Compiled(NamedTuple):
 
 
 class CompileError(RuntimeError):
-    """NVRTC refused a program. The message holds its log."""
+    """NVRTC refused a program, or compiled it wrongly. The message holds its log."""
 
 
 def compile(
@@ -58,9 +60,15 @@ def compile(
                 f"NVRTC {major}.{minor} could not compile a kernel for {arch} ({status.name}):\n"
                 f"{text}"
             )
-        return Compiled(_read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), text)
+        cubin = _read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
     finally:
         api.nvrtcDestroyProgram(program)
+    if arch == "sm_90a" and any(each.overwrites_its_input for each in machine_code.wgmmas(cubin)):
+        raise CompileError(
+            f"NVRTC {release()} miscompiled a kernel: a wgmma overwrites its own accumulator. "
+            f"Give the call `Config(backend='mma')`, and please report this.\n{text}"
+        )
+    return Compiled(cubin, text)
 
 
 def flags(arch: str, options: Sequence[str] = ()) -> list[str]:
