@@ -6,8 +6,9 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.inputs import block_scaled, normal
+from support.inputs import abstract_fp8, block_scaled, normal
 
+import jax_gemm as jg
 from jax_gemm._src.api.weights import as_operand
 from jax_gemm._src.backends import cuda
 from kernels.building import build
@@ -47,6 +48,14 @@ def test_gemm(name, arch):
         has_fp8_mma = family.needs_fp8 and arch in ("sm_89", "sm_120")
         expected = {"QMMA" if has_fp8_mma else "HMMA", "LDGSTS"}
     assert expected <= kernel.instructions()
+
+
+def test_a_lone_fp8_partials_wgmmas_do_not_wait_for_its_scales():
+    gemm = functools.partial(jg.fp8_gemm, config=jg.Config(tile=(128, 128, 128), swap_ab=False))
+    operands = abstract_fp8(257, 8192, rows=1), abstract_fp8(5120, 8192, rows=128)
+    _, *between, _ = build("sm_90a", gemm, *operands).listing().split("QGMMA")
+    assert len(between) == 3
+    assert not any("FMUL" in text for text in between)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES[1:])

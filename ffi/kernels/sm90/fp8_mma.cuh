@@ -36,6 +36,9 @@ class Fp8Mma {
                           Traits::kScaleRun % (kFragments * Traits::kMmaRows) == 0);
   // These have the most to do between their wgmmas. The others gain nothing by it.
   static constexpr bool kPreparesDescriptors = Traits::kIsFp8Wgrad || Traits::kTransposesW;
+  // ptxas would hold a lone partial's last wgmma back until its scales have arrived. Waiting for
+  // the next stage first keeps them apart, but with several partials that costs more than it gains.
+  static constexpr bool kReadsScalesLate = kBlockPartials == 1 && !kPreparesDescriptors;
   // A transposed w is permuted in two halves, the second while the first one's wgmmas run.
   static constexpr int kEarlySteps = 2;
 
@@ -63,16 +66,19 @@ class Fp8Mma {
       start(stage, 0);
 #pragma unroll
       for (int partial = 1; partial < kPartials; ++partial) {
+        read_scales(stage, partial - 1);
         wait();
         read_a(stage, partial);
         promote(acc, partial - 1);
         start(stage, partial);
       }
-      const int previous = stage.index;
+      const Stage previous = stage;
+      if constexpr (!kReadsScalesLate) read_scales(previous, kPartials - 1);
       has_next = advance(stage);
       prepare_descriptors(stage);
+      if constexpr (kReadsScalesLate) read_scales(previous, kPartials - 1);
       wait();
-      release(previous);
+      release(previous.index);
       read_a(stage, 0);
       promote(acc, kPartials - 1);
     } while (has_next);
@@ -111,10 +117,9 @@ class Fp8Mma {
     }
   }
 
-  // Issues a partial accumulator's wgmmas, and reads its scales while they run.
+  // Issues a partial accumulator's wgmmas.
   JG_DEVICE void start(Stage stage, int partial) {
     const int a = fragment_of(partial), column = column_of(partial);
-    const int block = stage.first_block + block_of(partial);
     ptx::pin_registers<kPiece / 2>(partial_);
     if constexpr (Traits::kTransposesW) {
 #pragma unroll
@@ -134,6 +139,11 @@ class Fp8Mma {
       }
     });
     ptx::wgmma_commit();
+  }
+
+  JG_DEVICE void read_scales(Stage stage, int partial) {
+    const int a = fragment_of(partial), column = column_of(partial);
+    const int block = stage.first_block + block_of(partial);
     if (partial % kBlockPartials == 0 || !kSharesScale) {
       promotion_.read_a(*stage.scales, block, coord_, a);
     }
