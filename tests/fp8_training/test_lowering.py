@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from moe import layers
 from programs import deviceless
-from support.inputs import abstract
+from support.inputs import abstract, abstract_fp8
 from support.running import (
     custom_calls,
     lower_for_cuda,
@@ -92,6 +92,7 @@ def test_a_layer_quantises_each_weight_once():
 
 
 def test_a_layer_of_frozen_weights_trains_on_fp8_kernels_with_no_warning():
-    arrays = layers.in_fp8(layers.inputs(), **dict.fromkeys(layers.WEIGHTS, (128, 128)))
+    arrays = layers.inputs()
+    arrays |= {name: abstract_fp8(*arrays[name].shape, rows=128) for name in layers.WEIGHTS}
     text = lower_for_cuda(layers.with_gradients(fp8=True), arrays, arrays["x"])
     assert [name for name in targets(text) if "grouped" in name] == 4 * ["grouped_fp8"]

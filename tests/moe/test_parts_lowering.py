@@ -9,7 +9,7 @@ import pytest
 from jax import checkpoint_policies as policies
 from programs.buffers import Memory
 from programs.deviceless import compile_for_h100
-from support.inputs import abstract
+from support.inputs import abstract, abstract_fp8
 from support.running import cuda_target, custom_calls, lower_for_cuda, operations, without_compiling
 
 import jax_gemm as jg
@@ -56,7 +56,8 @@ def test_the_forward_pass_is_four_kernels_and_nothing_else(name):
 
 
 def test_fp8_quantises_the_tokens_and_not_their_copies():
-    arrays = layers.in_fp8(inputs(), w_gate_up=(128, 128))
+    arrays = inputs()
+    arrays["w_gate_up"] = abstract_fp8(*arrays["w_gate_up"].shape, rows=128)
     text = lower_for_cuda(lambda own: from_parts(**own), arrays)
     assert targets(text) == ["route", "quantize", "grouped_fp8", "grouped", "combine"]
     assert custom_calls(text)[1].operands == [((T, H), "bf16")]
