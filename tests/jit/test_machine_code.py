@@ -5,9 +5,8 @@ import struct
 import sys
 
 import pytest
-from kernels.building import Built
+from kernels.building import compile_source
 
-from jax_gemm._src.backends.cuda import extension
 from jax_gemm._src.jit import machine_code, nvrtc
 from jax_gemm._src.jit.machine_code import Wgmma
 
@@ -32,12 +31,8 @@ template __global__ void kernel<256, Type::kBF16>(float*, uint4, uint64_t);
 """
 
 
-def compile_source():
-    return Built(*nvrtc.compile(SOURCE, "sm_90a", extension.headers()))
-
-
 def test_it_agrees_with_nvdisasm():
-    built = compile_source()
+    built = compile_source(SOURCE, "sm_90a")
     listed = re.findall(r"GMMA\.64x(\d+)x\S+ R(\d+), .*gdesc\S+, R(\w+)", built.listing())
     expected = [Wgmma(int(d), 255 if c == "Z" else int(c), int(n) // 2) for n, d, c in listed]
     assert {each.registers for each in expected} == {4, 68, 128}
@@ -61,4 +56,4 @@ def test_a_miscompiled_kernel_is_an_error(monkeypatch):
 
     monkeypatch.setattr(nvrtc, "_read", with_shifted_results)
     with pytest.raises(nvrtc.CompileError, match=r"miscompiled a kernel.*backend='mma'"):
-        compile_source()
+        compile_source(SOURCE, "sm_90a")

@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax
 
+from jax_gemm._src.backends.cuda import extension
 from jax_gemm._src.core import target
 from jax_gemm._src.jit import cache, nvrtc
 from kernels import sass
@@ -70,7 +71,7 @@ def build(arch, function, *arguments):
 
 
 def compile_source(text, arch):
-    return Built(*nvrtc.compile(text, arch, {}))
+    return Built(*nvrtc.compile(text, arch, extension.headers()))
 
 
 @functools.lru_cache(1)

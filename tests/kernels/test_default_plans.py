@@ -12,10 +12,8 @@ import jax_gemm as jg
 from benchmarks import operands
 from benchmarks.fit import shapes
 from jax_gemm._src.api.programs import steps_on_gpu
-from jax_gemm._src.backends.cuda import extension
 from jax_gemm._src.core import target
-from jax_gemm._src.jit import nvrtc
-from kernels.building import Built
+from kernels.building import compile_source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
@@ -84,7 +82,7 @@ def residual_training(rows):
 
 @functools.cache
 def check(source, arch):
-    Built(*nvrtc.compile(source.text, arch, extension.headers())).assert_keeps_to_registers()
+    compile_source(source.text, arch).assert_keeps_to_registers()
 
 
 def check_program(function, *arguments):
